@@ -1,0 +1,1 @@
+"""IntentKV: an inference engine for long agent sessions."""

@@ -1,0 +1,77 @@
+"""What the engine answers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+type FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The model's own log-probability of a token, before temperature, penalties and truncation."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    """The likeliest (token id, log-probability) pairs at this place, best first."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    peak_kv_bytes: int
+    """The most bytes of pages that the request held at once, shared pages included."""
+    full_kv_bytes: int
+    """What it would have held with no eviction."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    model: str
+    content: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    finish_reason: FinishReason
+    token_ids: tuple[int, ...]
+    """Every sampled token, the end-of-sequence token included."""
+    logprobs: tuple[Logprob, ...] | None
+    usage: Usage
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI assistant message, ready to append to the history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.content or None
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a streamed reply has gained. Joined in order, the deltas equal the reply."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Calls arrive whole, once they are closed."""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    reply: Reply | None = None
+    """Set on the last delta."""

@@ -1,0 +1,51 @@
+"""Engine settings. This module imports no jax, so that a command line can read the defaults quickly."""
+
+from dataclasses import dataclass
+
+from intentkv_jax.errors import SettingsError
+
+POLICIES = ("paper-rule", "streaming", "full")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+KERNELS = ("auto", "xla", "gpu", "tpu")
+PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    policy: str = "paper-rule"
+    budget: int = 8192
+    """History rows kept at a prune point, as a mean over KV heads."""
+    page_size: int = 16
+    dtype: str = "auto"
+    """`auto` is float32 on the CPU and bfloat16 on an accelerator."""
+    kv_memory: int | None = None
+    """The pool's size in bytes. None sizes it from free memory."""
+    max_model_len: int | None = None
+    """None is the model's own context, with YaRN's extension if there is one."""
+    yarn_factor: float | None = None
+    """Apply YaRN with this factor, in place of the checkpoint's RoPE scaling."""
+    yarn_original_length: int | None = None
+    """The context that `yarn_factor` stretches. None takes it from the checkpoint."""
+    max_sequences: int | None = None
+    """The most requests that run at once. None suits the device."""
+    max_step_tokens: int | None = None
+    """The most tokens in one step. None suits the device."""
+    kernels: str = "auto"
+    """`gpu` or `tpu` on another device runs those kernels in Pallas's interpreter."""
+    compile_cache: bool = True
+    """Keep compiled programs on disk, for the next start."""
+
+    def __post_init__(self) -> None:
+        choices = {"policy": POLICIES, "dtype": DTYPES, "kernels": KERNELS, "page_size": PAGE_SIZES}
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise SettingsError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
+        optional = ("kv_memory", "max_model_len", "yarn_original_length", "max_sequences", "max_step_tokens")
+        for name in ("budget", *(name for name in optional if getattr(self, name) is not None)):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+                raise SettingsError(f"{name} must be a positive integer, not {value!r}.")
+        if self.yarn_factor is not None and not 1 <= self.yarn_factor <= 1024:
+            raise SettingsError(f"yarn_factor must be from 1 to 1024, not {self.yarn_factor!r}.")
+        if self.yarn_original_length is not None and self.yarn_factor is None:
+            raise SettingsError("yarn_original_length needs yarn_factor.")

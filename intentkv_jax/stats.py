@@ -1,0 +1,35 @@
+"""Running totals of an engine's work."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Stats:
+    """Totals since the engine started, except where a field says otherwise."""
+
+    requests: int = 0
+    """Finished requests. The next five fields total their `Usage`."""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    peak_kv_bytes: int = 0
+    full_kv_bytes: int = 0
+
+    steps: int = 0
+    computed_tokens: int = 0
+    """Tokens run through the model, in prefill and in decoding."""
+    kv_bytes_read: int = 0
+    """Live KV that attention had to read: each sequence's rows, once for each step that it was in."""
+    full_kv_bytes_read: int = 0
+    """What the same steps would have read with no eviction."""
+    evicted_pages: int = 0
+    preemptions: int = 0
+    compilations: int = 0
+
+    pool_pages: int = 0
+    free_pages: int = 0
+    """Now. Pages held only by prefix-cache snapshots are not free, but are reclaimed on demand."""
+    running: int = 0
+    """Now."""
+    waiting: int = 0
+    """Now."""

@@ -1,0 +1,1 @@
+"""The `intentkv` command and the batch runner."""

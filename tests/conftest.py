@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_numpy_rank_promotion", "raise")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+DATA = Path(os.environ.get("INTENTKV_DATA", Path(__file__).parents[2] / "shared" / "data"))
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of public traces, Qwen configs and tokenizers, which is not part of the repository."""
+    if not DATA.is_dir():
+        pytest.skip(f"no public data at {DATA}: set INTENTKV_DATA")
+    return DATA
