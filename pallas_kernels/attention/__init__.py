@@ -1,0 +1,71 @@
+"""Paged attention for decode and prefill at once, over heads of very uneven length."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.attention import xla
+from pallas_kernels.attention.work import Segments, Tiling, Work, merge, plan
+from pallas_kernels.backend import Backend
+from pallas_kernels.pages import Pool
+
+__all__ = ["Segments", "paged_attention", "plan_attention"]
+
+
+def _tilings(tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Tiling, ...]:
+    """One tiling for all segments, or one for decoding tokens and one for longer segments."""
+    match backend.matmul_path(pool):
+        case "mosaic-gpu":
+            from pallas_kernels.attention import gpu
+
+            return (gpu.tiling(tokens, backend.interpret),)
+        case "mosaic-tpu":
+            from pallas_kernels.attention import tpu
+
+            return (tpu.tiling(tokens, backend.interpret),)
+        case "xla":
+            return xla.tilings(tokens, group, backend)
+
+
+def plan_attention(segments: Segments, tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Work, ...]:
+    """The work of one layer. It needs no queries, so `jax.vmap` can plan all layers at once."""
+    tilings = _tilings(tokens, group, pool, backend)
+    length = segments.length
+    lengths = (length,) if len(tilings) == 1 else (length * (length == 1), length * (length > 1))
+    return tuple(
+        plan(segments._replace(length=length), tokens, group, pool.shape[2], tiling)
+        for length, tiling in zip(lengths, tilings, strict=True)
+    )
+
+
+# Under its own jit, the layers of a model share one trace and one lowering of the kernel.
+@partial(jax.jit, static_argnames="backend")
+def paged_attention(
+    q: Float[Array, "tokens heads dim"],
+    pool: Pool,
+    table: Int[Array, " entries"],
+    works: tuple[Work, ...],
+    backend: Backend,
+) -> Float[Array, "tokens heads dim"]:
+    """Causal attention of each token over its sequence's live rows. Padding tokens get zeros.
+
+    Only pages in the table are read. Their unwritten rows must be finite: clear a page when it is handed out.
+    """
+    tokens, heads, dim = q.shape
+    kv_heads = works[0].splits.shape[1]
+    group = heads // kv_heads
+    rows = q.reshape(tokens, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
+    out = jnp.zeros((tokens * group, kv_heads, dim), q.dtype)
+    for work, tiling in zip(works, _tilings(tokens, group, pool, backend), strict=True):
+        padded = jnp.pad(rows, ((0, 0), (0, tiling.rows + -tokens * group % tiling.align), (0, 0)))
+        match backend.matmul_path(pool):
+            case "mosaic-gpu":
+                from pallas_kernels.attention.gpu import attend
+            case "mosaic-tpu":
+                from pallas_kernels.attention.tpu import attend
+            case "xla":
+                from pallas_kernels.attention.xla import attend
+        out += merge(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling)
+    return out.reshape(tokens, group, kv_heads, dim).swapaxes(1, 2).reshape(q.shape)

@@ -1,0 +1,148 @@
+"""Cuts a step's attention into work items of similar cost, and merges their results.
+
+The queries of one KV head form a matrix with `group` rows a token. A *tile* is a window of those rows for one
+segment. A *work item* attends one tile to one stretch of that head's live pages. A tile may begin before its
+segment and end after it: such rows are computed and never read.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+MASKED = -1e30
+"""The running maximum of a row that has seen no key. It is finite, so that no difference is NaN."""
+
+
+class Segments(NamedTuple):
+    """The sequences of one step. Each brings consecutive new tokens, whose rows are already in the pool.
+
+    A head's live pages are listed in order in the table, and all but the last are full. So one count of
+    rows is the whole mask, and evicted pages cost nothing.
+    """
+
+    start: Int[Array, " segments"]
+    """The first token's index in the flat batch. Segments are packed in order."""
+    length: Int[Array, " segments"]
+    """0 for padding."""
+    table_offset: Int[Array, "segments kv_heads"]
+    rows_before: Int[Array, "segments kv_heads"]
+    """Live rows that precede the first new token."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    """Query rows in a tile."""
+    align: int
+    """A tile starts at a multiple of this."""
+    block: int
+    """Key rows in one turn of a work item's loop."""
+    spread: int = 1
+    """Long heads are split so that there are about this many items of equal cost."""
+    max_splits: int = 1
+
+
+class Items(NamedTuple):
+    """Longest first. Unused items come last, and have no blocks."""
+
+    head: Int[Array, " items"]
+    row: Int[Array, " items"]
+    """The tile's first query row."""
+    first_page: Int[Array, " items"]
+    """An index into the table."""
+    last_page: Int[Array, " items"]
+    """A block that runs past this index repeats its page, under the mask."""
+    blocks: Int[Array, " items"]
+    reach: Int[Array, " items"]
+    """Row r of the tile sees the item's key c if c * group <= r + reach."""
+
+
+class Work(NamedTuple):
+    items: Items
+    first_item: Int[Array, "rows kv_heads"]
+    splits: Int[Array, "rows kv_heads"]
+    """A query row's result is in this many consecutive items: none for padding."""
+    tile_row: Int[Array, " rows"]
+
+
+def _ceil_div(a: Array, b: Array | int) -> Array:
+    return (a + b - 1) // b
+
+
+def _owners(counts: Int[Array, " owners"], size: int) -> tuple[Int[Array, " size"], Int[Array, " size"]]:
+    """With `counts[i]` places for owner i, laid end to end: each place's owner, and its rank there.
+
+    Places past the end go to the last owner, with ranks from its count upward.
+    """
+    ends = jnp.cumsum(counts)
+    places = jnp.arange(size)
+    owner = jnp.minimum(jnp.searchsorted(ends, places, side="right", method="scan_unrolled"), len(counts) - 1)
+    return owner, places - (ends - counts)[owner]
+
+
+def plan(segments: Segments, tokens: int, group: int, page_size: int, tiling: Tiling) -> Work:
+    count, kv_heads = segments.rows_before.shape
+    first_row, end_row = segments.start * group, (segments.start + segments.length) * group
+    origin = first_row // tiling.align * tiling.align
+    tile_counts = jnp.where(segments.length > 0, _ceil_div(end_row - origin, tiling.rows), 0)
+    max_tiles = count + (tokens * group + count * (tiling.align - 2)) // tiling.rows
+    segment, rank = _owners(tile_counts, max_tiles)
+    used = rank < tile_counts[segment]
+    tile_start = jnp.where(used, origin[segment] + rank * tiling.rows, 0)
+
+    # One entry for each pair of a tile and a head.
+    lead = (tile_start - first_row[segment])[:, None]
+    new_tokens = jnp.minimum(_ceil_div(lead + tiling.rows, group), segments.length[segment, None])
+    keys = jnp.where(used[:, None], segments.rows_before[segment] + new_tokens, 0).reshape(-1)
+    reach = (lead + segments.rows_before[segment] * group).reshape(-1)
+    offset = segments.table_offset[segment].reshape(-1)
+    blocks = _ceil_div(keys, tiling.block)
+    share = jnp.maximum(_ceil_div(blocks.sum(), tiling.spread), 2)
+    stride = jnp.maximum(_ceil_div(blocks, jnp.clip(_ceil_div(blocks, share), 1, tiling.max_splits)), 1)
+    splits = _ceil_div(blocks, stride)
+
+    order = jnp.argsort(jnp.where(splits > 0, -stride, 0))
+    place, part = _owners(splits[order], len(order) + tiling.spread - 1)
+    pair = order[place]
+    skipped = part * stride[pair]
+    items = Items(
+        head=pair % kv_heads,
+        row=tile_start[pair // kv_heads],
+        first_page=offset[pair] + skipped * (tiling.block // page_size),
+        last_page=offset[pair] + jnp.maximum(keys[pair] - 1, 0) // page_size,
+        blocks=jnp.clip(blocks[pair] - skipped, 0, stride[pair]),
+        reach=reach[pair] - skipped * tiling.block * group,
+    )
+
+    first_item = jnp.zeros_like(order).at[order].set(jnp.cumsum(splits[order]) - splits[order])
+    rows = jnp.arange(tokens * group)
+    inside = (first_row[None] <= rows[:, None]) & (rows[:, None] < end_row[None])
+    owner, real = inside.argmax(axis=1), inside.any(axis=1)
+    depth = jnp.where(real, rows - origin[owner], 0)
+    tile = (jnp.cumsum(tile_counts) - tile_counts)[owner] + depth // tiling.rows
+    return Work(
+        items,
+        first_item.reshape(-1, kv_heads)[tile],
+        jnp.where(real[:, None], splits.reshape(-1, kv_heads)[tile], 0),
+        depth % tiling.rows,
+    )
+
+
+def merge(
+    parts: Float[Array, "items tile_rows dim"],
+    log2_sums: Float[Array, "items tile_rows"],
+    work: Work,
+    tiling: Tiling,
+) -> Float[Array, "rows kv_heads dim"]:
+    """Each query row's result: its items' results, weighted by their softmax sums. Padding gets zeros."""
+    split = jnp.arange(tiling.max_splits)[:, None, None]
+    valid = split < work.splits[None]
+    at = (work.first_item[None] + jnp.where(valid, split, 0)) * tiling.rows + work.tile_row[None, :, None]
+    log2_sum = jnp.where(valid, log2_sums.reshape(-1).at[at].get(mode="clip"), MASKED)
+    weight = jnp.exp2(log2_sum - log2_sum.max(axis=0, keepdims=True))
+    weight /= weight.sum(axis=0, keepdims=True)
+    values = parts.reshape(-1, parts.shape[-1]).at[at].get(mode="clip").astype(jnp.float32)
+    merged = (values * weight[..., None]).sum(axis=0)
+    return jnp.where(valid[0, :, :, None], merged, 0).astype(parts.dtype)

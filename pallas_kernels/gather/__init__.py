@@ -1,0 +1,26 @@
+"""Masked sentinel gather."""
+
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.gather import reference
+from pallas_kernels.pages import Pool
+
+
+def gather_pages(
+    pool: Pool, pages: Int[Array, "*batch"], backend: Backend
+) -> Float[Array, "*batch 2 page_size dim"]:
+    """The contents of `pages`, with zeros for the sentinel."""
+    flat = pages.reshape(-1)
+    match backend.gather_path(pool):
+        case "mosaic-gpu":
+            from pallas_kernels.gather import gpu
+
+            rows = gpu.gather(pool, flat, backend.interpret)
+        case "mosaic-tpu":
+            from pallas_kernels.gather import tpu
+
+            rows = tpu.gather(pool, flat, backend.interpret)
+        case "xla":
+            rows = reference.gather(pool, flat)
+    return rows.reshape(*pages.shape, *pool.shape[1:])

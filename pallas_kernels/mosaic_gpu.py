@@ -1,0 +1,25 @@
+"""What the Mosaic GPU kernels share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+
+def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
+    """Shared memory for a 16-bit matrix, in the tiled and swizzled layout that wgmma reads."""
+    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+
+
+def launch(body: Callable[..., None], programs: int, out: Any, scratch: list[Any], interpret: bool) -> Any:
+    """Run `body` once for each index of the axis "program"."""
+    return plgpu.kernel(
+        body,
+        out_type=out,
+        scratch_types=scratch,
+        grid=(programs,),
+        grid_names=("program",),
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+        interpret=plgpu.InterpretGPUParams() if interpret else None,
+    )

@@ -1,0 +1,9 @@
+"""The layout of the pool."""
+
+from jaxtyping import Array, Float
+
+Pool = Float[Array, "pages 2 page_size dim"]
+"""A page is consecutive rows of one KV head of one layer: its keys, then its values."""
+
+SENTINEL = 0
+"""The page that evicted positions map to. It is masked, so what it holds never matters."""

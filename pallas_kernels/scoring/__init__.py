@@ -1,0 +1,44 @@
+"""QueryMemory scoring: equation 3 of the paper."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.backend import Backend
+from pallas_kernels.pages import SENTINEL, Pool
+from pallas_kernels.scoring import reference
+
+SCORE_BLOCK = 64
+"""Candidate pages come in blocks of this many rows. A block holds one head's pages, then sentinels."""
+
+
+def rule_scores(
+    memory: Float[Array, "heads group dim"],
+    pool: Pool,
+    pages: Int[Array, "blocks pages"],
+    head: Int[Array, " blocks"],
+    backend: Backend,
+) -> Float[Array, "blocks rows"]:
+    """The attention that `memory` pays to each candidate row, summed over the query heads of its KV head.
+
+    The softmax runs over all candidates of one head. A sentinel's rows take no part in it, and score 0.
+    """
+    heads, _, dim = memory.shape
+    memory = memory.astype(pool.dtype)
+    match backend.matmul_path(pool):
+        case "mosaic-gpu":
+            from pallas_kernels.scoring import gpu
+
+            products = gpu.products(memory, pool, pages, head, backend.interpret)
+        case "mosaic-tpu":
+            from pallas_kernels.scoring import tpu
+
+            products = tpu.products(memory, pool, pages, head, backend.interpret)
+        case "xla":
+            products = reference.products(memory, pool, pages, head)
+    live = jnp.repeat(pages != SENTINEL, pool.shape[2], axis=1)[:, :, None]
+    logits = jnp.where(live, products * dim**-0.5, -jnp.inf)
+    peak = jax.ops.segment_max(logits.max(axis=1), head, heads)
+    weights = jnp.exp(logits - peak[head][:, None])
+    total = jax.ops.segment_sum(jnp.where(live, weights, 0).sum(axis=1), head, heads)
+    return jnp.where(live, weights / total[head][:, None], 0).sum(axis=2)

@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels import Backend, Segments, paged_attention, plan_attention
+from pallas_kernels.attention import reference
+from tests.kernels.backends import KERNELS, TARGETS, lowered
+
+
+def make_case(lengths, *, tokens, group, page_size, dtype, dim=128, kv_heads=2, longest=300, seed=0):
+    """Segments over scattered pages of uneven heads, in a pool that is NaN wherever no head lives."""
+    rng = np.random.default_rng(seed)
+    lengths = np.array(lengths)
+    before = (longest * rng.random((len(lengths), kv_heads)) ** 3).astype(int)
+    before[0] = [0, *[longest] * (kv_heads - 1)]
+    width = (longest + tokens) // page_size + 1
+    table = 1 + rng.permutation(before.size * width).reshape(*before.shape, width)
+    pool = np.full((table.size + 1, 2, page_size, dim), np.nan, dtype)
+    q = (2 * rng.normal(size=(tokens, kv_heads * group, dim))).astype(dtype)
+    want = np.zeros(q.shape)
+    starts = np.cumsum(lengths) - lengths
+    for (segment, head), rows_before in np.ndenumerate(before):
+        pages = table[segment, head, : -(-(rows_before + lengths[segment]) // page_size)]
+        pool[pages] = rng.normal(size=pool[pages].shape)
+        k, v = pool[pages].astype(float).swapaxes(0, 1).reshape(2, -1, dim)
+        for token in range(lengths[segment]):
+            at, seen = (starts[segment] + token, slice(head * group, (head + 1) * group)), rows_before + token + 1
+            weights = np.exp(q[at].astype(float) @ k[:seen].T / np.sqrt(dim))
+            want[at] = weights / weights.sum(axis=1, keepdims=True) @ v[:seen]
+    segments = Segments(starts, lengths, np.arange(before.size).reshape(before.shape) * width, before)
+    return jax.tree.map(jnp.asarray, (q, pool, table.reshape(-1), segments)), want
+
+
+def run(q, pool, table, segments, backend):
+    group = q.shape[1] // segments.rows_before.shape[1]
+    return paged_attention(q, pool, table, plan_attention(segments, len(q), group, pool, backend), backend)
+
+
+def assert_close(got, want):
+    tolerance = 1e-4 if got.dtype == jnp.float32 else 3e-2
+    np.testing.assert_allclose(np.asarray(got, float), want, atol=tolerance)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize(
+    ("lengths", "tokens", "group", "page_size", "dim"),
+    [([1, 1, 21, 0], 32, 4, 16, 128), ([1, 14, 1], 16, 5, 32, 128), ([3, 1], 4, 3, 8, 64)],
+)
+def test_mixed_step_equals_dense_attention(kernels, lengths, tokens, group, page_size, dim):
+    args, want = make_case(lengths, tokens=tokens, group=group, page_size=page_size, dim=dim, dtype=jnp.bfloat16)
+    assert_close(jax.jit(run, static_argnums=4)(*args, Backend.choose(kernels)), want)
+
+
+@pytest.mark.parametrize("backend", [Backend(), Backend(platform="gpu"), Backend.choose()], ids=str)
+@pytest.mark.parametrize(("page_size", "dtype"), [(1, jnp.float32), (16, jnp.float32), (16, jnp.bfloat16)])
+def test_long_heads_and_long_chunks(backend, page_size, dtype):
+    args, want = make_case(
+        [1, 150, 1, 2, 90], tokens=256, group=3, page_size=page_size, dim=64, dtype=dtype, longest=5000
+    )
+    assert_close(jax.jit(run, static_argnums=4)(*args, backend), want)
+
+
+def test_reference_equals_dense_attention():
+    args, want = make_case([1, 9, 0, 4], tokens=16, group=2, page_size=4, dim=16, dtype=jnp.float32)
+    assert_close(reference.attention(*args, max_rows=320), want)
+
+
+@pytest.mark.parametrize("backend", TARGETS, ids=str)
+@pytest.mark.parametrize(("group", "tokens"), [(4, 16), (5, 512)])
+def test_lowers_at_real_shapes(backend, group, tokens):
+    def ints(*shape):
+        return jax.ShapeDtypeStruct(shape, jnp.int32)
+
+    count = min(tokens, 128)
+    q = jax.ShapeDtypeStruct((tokens, 8 * group, 128), jnp.bfloat16)
+    pool = jax.ShapeDtypeStruct((1_000_000, 2, 16, 128), jnp.bfloat16)
+    segments = Segments(ints(count), ints(count), ints(count, 8), ints(count, 8))
+    text = lowered(jax.jit(lambda *args: run(*args, backend)), backend, q, pool, ints(2**26), segments)
+    assert "mosaic_gpu" in text or "tpu_custom_call" in text
