@@ -1,0 +1,7 @@
+"""Messages to prompt tokens, and sampled tokens back to text, reasoning and tool calls."""
+
+from intentkv_jax.chat.chat import Chat
+from intentkv_jax.chat.grammar import Grammar
+from intentkv_jax.chat.reader import ReplyReader
+
+__all__ = ["Chat", "Grammar", "ReplyReader"]

@@ -1,0 +1,95 @@
+"""Everything that the engine needs from a tokenizer and its chat template."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from intentkv_jax.chat.encoder import Encoder, Tokens
+from intentkv_jax.chat.grammar import Grammar, GrammarCompiler
+from intentkv_jax.chat.loading import load_tokenizer
+from intentkv_jax.chat.markers import find_markers
+from intentkv_jax.chat.messages import read_messages
+from intentkv_jax.chat.options import read_options
+from intentkv_jax.chat.reader import ReplyReader
+from intentkv_jax.chat.splitter import Splitter, Thinking
+from intentkv_jax.chat.tags import END_THINK, THINK
+from intentkv_jax.chat.template import Template
+from intentkv_jax.chat.values import Copier, refuse
+from intentkv_jax.chat.vocabulary import Vocabulary
+from intentkv_jax.errors import ModelError
+from intentkv_jax.request import Request
+
+# Enough tokens to hold a think tag and its line breaks, even at one byte each.
+_PROMPT_TAIL = 16
+
+
+class Chat:
+    """Wraps a fast transformers tokenizer. Safe to share between threads; readers and grammars are not."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ModelError(f"A fast transformers tokenizer is needed, not {type(tokenizer).__name__}.")
+        if tokenizer.eos_token_id is None:
+            raise ModelError("The tokenizer names no end-of-sequence token.")
+        self._vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+        self._encoder = Encoder(self._vocabulary)
+        self._template = Template(tokenizer) if tokenizer.chat_template else None
+        self.vocab_size: int = self._vocabulary.size
+        """The tokenizer knows every id below this, added tokens included."""
+        self.eos_id: int = tokenizer.eos_token_id
+        self.markers = (
+            find_markers(self._template, self._encoder, self._vocabulary) if self._template else None
+        )
+        self._grammars = GrammarCompiler(self._vocabulary, self.eos_id)
+
+    @classmethod
+    def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
+        return cls(load_tokenizer(Path(folder)))
+
+    def encode(self, request: Request) -> Tokens:
+        """The prompt of a request that has `messages` or `text`."""
+        read_options(request)
+        if request.text is not None:
+            return self._encoder.encode(Copier().copy(request.text, "text"), request.cache_salt)
+        if self._template is None:
+            refuse("messages", "need a chat template, and this model has none: send text or token_ids")
+        messages = read_messages(request.messages, keep_argument_text=self._template.keeps_argument_text)
+        copier = Copier(self._encoder.escape)
+        text = self._template.render(
+            copier.copy(messages, "messages"),
+            copier.copy(request.tools, "tools"),
+            copier.copy(request.chat_template_kwargs, "chat_template_kwargs"),
+        )
+        return self._encoder.encode(text, request.cache_salt)
+
+    def reader(self, request: Request, prompt_ids: Tokens | Sequence[int]) -> ReplyReader:
+        options = read_options(request)
+        splitter = Splitter(
+            self._thinking(request, prompt_ids),
+            read_calls=bool(options.functions),
+            single_call=not request.parallel_tool_calls,
+        )
+        return ReplyReader(self._vocabulary, request.stops, splitter)
+
+    def grammar(
+        self, request: Request, prompt_ids: Tokens | Sequence[int], eos_ids: Iterable[int], vocab_size: int
+    ) -> Grammar | None:
+        """None if nothing constrains the reply. `vocab_size` is the model's, padding included."""
+        options = read_options(request)
+        if not options.must_call and options.schema is None:
+            return None
+        thinking = self._thinking(request, prompt_ids)
+        return self._grammars.compile(options, thinking, tuple(eos_ids) or (self.eos_id,), vocab_size)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        return self._vocabulary.token_bytes(token_id)
+
+    def _thinking(self, request: Request, prompt_ids: Tokens | Sequence[int]) -> Thinking:
+        if request.messages is None or self._template is None:
+            return Thinking.OFF
+        tail = b"".join(self.token_bytes(int(token)) for token in prompt_ids[-_PROMPT_TAIL:]).rstrip()
+        if tail.endswith(THINK.encode()):
+            return Thinking.OPEN
+        can_think = self._template.knows_reasoning or THINK in self._vocabulary.added_ids
+        return Thinking.ALLOWED if can_think and not tail.endswith(END_THINK.encode()) else Thinking.OFF

@@ -1,0 +1,99 @@
+"""Token masks that keep a reply within its grammar."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from jaxtyping import UInt32
+
+from intentkv_jax.chat.lark import json_rules, reply_grammar
+from intentkv_jax.chat.options import ReplyOptions
+from intentkv_jax.chat.splitter import Thinking
+from intentkv_jax.chat.values import refuse
+from intentkv_jax.chat.vocabulary import Vocabulary
+from intentkv_jax.errors import RequestError
+
+
+class Grammar:
+    """Both methods raise `RequestError` if the schema proves too complex partway through the reply."""
+
+    def __init__(self, matcher: Any, eos_ids: Iterable[int], vocab_size: int, own_eos_id: int) -> None:
+        self._matcher = matcher
+        self._eos_ids = frozenset(eos_ids)
+        self._ended = False
+        allowed = np.zeros(-(-vocab_size // 32) * 32, bool)
+        allowed[list(self._eos_ids)] = True
+        self._eos_mask = np.packbits(allowed, bitorder="little").view(np.uint32)
+        # llguidance ends on the tokenizer's own end-of-sequence token, which the model's list may lack.
+        allowed = ~allowed
+        allowed[vocab_size:] = allowed[own_eos_id : own_eos_id + 1] = False
+        self._text_mask = np.packbits(allowed, bitorder="little").view(np.uint32)
+
+    def mask(self) -> UInt32[np.ndarray, " words"]:
+        """Bit `i % 32` of word `i // 32` allows token `i`."""
+        if self._ended:
+            return self._eos_mask.copy()
+        words = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)[: len(self._text_mask)]
+        self._check()
+        mask = np.zeros_like(self._text_mask)
+        mask[: len(words)] = words
+        mask &= self._text_mask
+        return mask | self._eos_mask if self._matcher.is_accepting() else mask
+
+    def accept(self, token_id: int) -> None:
+        if token_id in self._eos_ids:
+            self._ended = True
+        else:
+            self._matcher.consume_token(token_id)
+            self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(
+                f"The reply cannot be kept to its schema: {_summary(self._matcher.get_error())}"
+            )
+
+
+class GrammarCompiler:
+    def __init__(self, vocabulary: Vocabulary, eos_id: int) -> None:
+        self._vocabulary = vocabulary
+        self._eos_id = eos_id
+        self._tokenizer: Any = None
+        self._lock = threading.Lock()
+
+    def compile(
+        self, options: ReplyOptions, thinking: Thinking, eos_ids: Iterable[int], vocab_size: int
+    ) -> Grammar:
+        from llguidance import LLMatcher
+
+        rules = json_rules(options)
+        source = reply_grammar(options, rules, thinking, self._vocabulary.added_ids)
+        matcher = LLMatcher(self._shared_tokenizer(), source, log_level=0)
+        if matcher.is_error():
+            for place, rule in rules.items():
+                if problem := LLMatcher.validate_grammar(f"start: {rule}"):
+                    refuse(place, f"has a schema that cannot be enforced: {_summary(problem)}")
+            place = "tools" if options.functions else "response_format"
+            refuse(place, f"cannot be enforced: {_summary(matcher.get_error())}")
+        return Grammar(matcher, eos_ids, vocab_size, self._eos_id)
+
+    def _shared_tokenizer(self) -> Any:
+        """Built on first use, since it takes about a second and most runs need no grammar."""
+        from llguidance import LLTokenizer
+
+        with self._lock:
+            if self._tokenizer is None:
+                source = self._vocabulary.tokenizer(read_controls=True).to_str()
+                try:
+                    self._tokenizer = LLTokenizer(source, eos_token=self._eos_id)
+                except ValueError as error:
+                    raise RequestError(
+                        f"This model's tokenizer does not support grammars: {error}"
+                    ) from error
+            return self._tokenizer
+
+
+def _summary(error: str) -> str:
+    """llguidance follows its first line with a dump of the grammar."""
+    return error.partition("\n")[0][:300].rstrip(".")

@@ -1,0 +1,39 @@
+"""Finding strings in text that arrives in pieces."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+
+
+class Scanner:
+    """Holds back just the text that may yet become a target. How the text is cut makes no difference."""
+
+    def __init__(self, targets: Iterable[str]) -> None:
+        self._targets = tuple(sorted(targets))
+        self._first_characters = {target[0] for target in self._targets}
+        self._held = ""
+
+    def feed(self, text: str) -> tuple[str, str, str]:
+        """Like `str.partition`, at the target that ends first: (released text, target or "", the rest)."""
+        if not self._held and self._first_characters.isdisjoint(text):
+            return text, "", ""
+        start, first_end = 0, len(self._held) + 1
+        text = self._held + text
+        for end in range(first_end, len(text) + 1):
+            while start < end and not self._begins_target(text[start:end]):
+                start += 1
+            if text.endswith(self._targets, start, end):
+                found = max(
+                    (target for target in self._targets if text.endswith(target, start, end)), key=len
+                )
+                self._held = ""
+                return text[: end - len(found)], found, text[end:]
+        self._held = text[start:]
+        return text[:start], "", ""
+
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+    def _begins_target(self, text: str) -> bool:
+        index = bisect_left(self._targets, text)
+        return index < len(self._targets) and self._targets[index].startswith(text)
