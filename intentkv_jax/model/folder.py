@@ -1,0 +1,73 @@
+"""The small files of a model's folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from intentkv_jax.errors import ModelError
+from intentkv_jax.model.config import ModelConfig
+
+CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
+SINGLE_SHARD = "model.safetensors"
+SHARD_INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}.") from None
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_config(
+    folder: str | Path, *, yarn_factor: float | None = None, yarn_original_length: int | None = None
+) -> ModelConfig:
+    fields = read_json(Path(folder) / CONFIG)
+    return ModelConfig.from_dict(fields, yarn_factor=yarn_factor, yarn_original_length=yarn_original_length)
+
+
+def read_generation_config(folder: str | Path) -> dict[str, Any]:
+    """The model's sampling defaults. `eos_token_id` is always a list: this file's, or else config.json's."""
+    path = Path(folder) / GENERATION_CONFIG
+    generation = read_json(path) if path.exists() else {}
+    eos = generation.get("eos_token_id")
+    if eos in (None, []):
+        eos = read_json(Path(folder) / CONFIG).get("eos_token_id")
+    ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
+    if not all(type(token) is int and token >= 0 for token in ids):
+        raise ModelError(f"eos_token_id in {folder} must be a token id or a list of them, not {eos!r}.")
+    return generation | {"eos_token_id": ids}
+
+
+def shard_names(folder: Path) -> list[str]:
+    """The safetensors files that the folder should hold. As in transformers, a single file wins."""
+    index = folder / SHARD_INDEX
+    if (folder / SINGLE_SHARD).is_file() or not index.is_file():
+        return [SINGLE_SHARD]
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ModelError(f"{index} has no weight_map.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{index} must name files in its own folder, not {name!r}.")
+    return sorted(set(weight_map.values()))

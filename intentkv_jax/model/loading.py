@@ -1,0 +1,75 @@
+"""Loads a decoder from either kind of folder, and converts one kind to the other."""
+
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Float
+
+from intentkv_jax.errors import ModelError
+from intentkv_jax.model.checkpoint import is_checkpoint, read_checkpoint, write_checkpoint
+from intentkv_jax.model.config import ModelConfig
+from intentkv_jax.model.decoder import Decoder
+from intentkv_jax.model.folder import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, read_config
+from intentkv_jax.model.hub import find_model
+from intentkv_jax.model.weights import read_safetensors
+
+DTYPES = ("bfloat16", "float16", "float32")
+
+
+def load_decoder(folder: str | Path, config: ModelConfig, dtype: DTypeLike) -> Decoder:
+    """Put the folder's weights on the default device, from safetensors or from a converted checkpoint."""
+    dtype = _float_dtype(dtype)
+    weights: dict[str, jax.Array] = {}
+    previous = None
+    for name, stored in _read_weights(Path(folder).resolve(), config):
+        # One transfer overlaps the next read. Any more would pile up in host memory.
+        jax.block_until_ready(previous)
+        previous = weights[name] = jax.device_put(stored).astype(dtype)
+    return Decoder(config, jax.block_until_ready(weights))
+
+
+def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None = None) -> Path:
+    """Write the model to the folder `out` as an Orbax checkpoint, in `dtype` or else as it is stored."""
+    dtype = None if dtype is None else _float_dtype(dtype)
+    out = Path(out).expanduser().resolve()
+    # The folder is built under another name, so that `out` is either whole or absent.
+    partial = out.parent / f".{out.name}.partial-{uuid.uuid4().hex[:8]}"
+    try:
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise ModelError(
+                f"{out} already exists and is not an empty folder. Choose another, or remove it."
+            )
+        source = find_model(name_or_folder)
+        weights = {
+            name: stored if dtype is None else stored.astype(dtype, copy=False)
+            for name, stored in _read_weights(source, read_config(source))
+        }
+        partial.mkdir(parents=True)
+        write_checkpoint(partial, weights)
+        # The config goes last: without it, what a kill leaves behind is not taken for a model.
+        for file in (*TOKENIZER_FILES, GENERATION_CONFIG, CONFIG):
+            if (source / file).is_file():
+                (partial / file).parent.mkdir(exist_ok=True)
+                shutil.copyfile(source / file, partial / file)
+        partial.rename(out)
+    except OSError as error:
+        raise ModelError(f"Cannot write {out}: {error}.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return out
+
+
+def _read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
+    return read_checkpoint(folder, config) if is_checkpoint(folder) else read_safetensors(folder, config)
+
+
+def _float_dtype(dtype: DTypeLike) -> np.dtype:
+    if (dtype if isinstance(dtype, str) else jnp.dtype(dtype).name) not in DTYPES:
+        raise ModelError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}.")
+    return jnp.dtype(dtype)
