@@ -50,7 +50,11 @@ def reply_grammar(
     closing = END_THINK.replace("/", r"\/")
     if END_THINK in added_ids:
         # The reader would take a spelled-out tag for the end of the reasoning, so only the token is allowed.
-        lines += [f"thought: THOUGHT {tag(END_THINK)}", f"THOUGHT: /(?s:.*)/ & ~/(?s:.*){closing}(?s:.*)/"]
+        lines.append(f"TEXT: /(?s:.*)/ & ~/(?s:.*){closing}(?s:.*)/")
+        # llguidance never matches an added token as text, and a model may draft calls while it thinks.
+        drafts = [tag(text) for text in (CALL, END_CALL) if text in added_ids]
+        thought = f"TEXT (({' | '.join(drafts)}) TEXT)*" if drafts else "TEXT"
+        lines.append(f"thought: {thought} {tag(END_THINK)}")
     else:
         lines.append(f"thought[lazy]: /(?s:.*){closing}/")
     reasoning = 'thought "\\n\\n"' if thinking is Thinking.OPEN else f'({tag(THINK)} thought "\\n\\n")?'
