@@ -35,14 +35,19 @@ class Backend:
 
     def gather_path(self, pool: Pool) -> Path:
         dim = pool.shape[-1]
-        fits = dim % 128 == 0 if self.kernels == "mosaic-tpu" else dim % 64 == 0 and dim <= 256
+        if self.kernels == "mosaic-tpu":
+            # A DMA moves whole rows of 128 lanes, and the TPU has no float16.
+            fits = dim % 128 == 0 and pool.dtype != jnp.float16
+        else:
+            fits = dim % 64 == 0 and dim <= 256
         return self.kernels if fits else "xla"
 
     def matmul_path(self, pool: Pool) -> Path:
         """The path of attention and scoring, whose kernels copy pages straight into matrix tiles."""
         page_size = pool.shape[2]
         if self.kernels == "mosaic-tpu":
-            fits = pool.dtype != jnp.float16 and page_size * pool.dtype.itemsize >= 32
+            # Pages stack into a matrix for free only if they fill registers: 8 rows of 32 bits, or 16 of 16.
+            fits = page_size * pool.dtype.itemsize % 32 == 0
         else:
             fits = pool.dtype.itemsize == 2 and page_size >= 8
         return self.gather_path(pool) if fits else "xla"
