@@ -8,7 +8,11 @@ from intentkv_jax.errors import ModelError
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """The class is chosen here, since `AutoTokenizer` spends seconds importing torch if it is installed."""
+    """Use tokenizer.json as it stands, or else the class that the tokenizer's config names.
+
+    `AutoTokenizer` spends seconds importing torch if it is installed, and can replace the file's
+    pre-tokenizer with its class's own: SmolLM2 then splits the whitespace before a digit differently.
+    """
     import transformers
 
     try:
