@@ -93,7 +93,8 @@ class Request:
             or not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops)
         ):
             raise RequestError(
-                f"stop must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.", param="stop"
+                f"stop must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.",
+                param="stop",
             )
 
     @property

@@ -25,6 +25,7 @@ class Stats:
     evicted_pages: int = 0
     preemptions: int = 0
     compilations: int = 0
+    compile_seconds: float = 0.0
 
     pool_pages: int = 0
     free_pages: int = 0

@@ -51,3 +51,14 @@ class Backend:
         else:
             fits = pool.dtype.itemsize == 2 and page_size >= 8
         return self.gather_path(pool) if fits else "xla"
+
+    def describe(self, pool: Pool) -> dict[str, str]:
+        """The path of each operation, in words."""
+        paths = {
+            "attention": self.matmul_path(pool),
+            "scoring": self.matmul_path(pool),
+            "gather": self.gather_path(pool),
+        }
+        return {
+            name: path + " (interpreted)" * (self.interpret and path != "xla") for name, path in paths.items()
+        }

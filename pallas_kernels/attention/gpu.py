@@ -114,7 +114,10 @@ def attend(
             plgpu.wait_smem_to_gmem(0)
 
     count = len(items.blocks)
-    out = (jax.ShapeDtypeStruct((count, rows, dim), q.dtype), jax.ShapeDtypeStruct((count, rows), jnp.float32))
+    out = (
+        jax.ShapeDtypeStruct((count, rows, dim), q.dtype),
+        jax.ShapeDtypeStruct((count, rows), jnp.float32),
+    )
     scratch = [
         operand((rows, dim), q.dtype),
         plgpu.SMEM((rows,), jnp.float32),

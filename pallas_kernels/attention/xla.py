@@ -12,19 +12,21 @@ from pallas_kernels.gather import gather_pages
 from pallas_kernels.pages import Pool
 
 import os
-E_=lambda n,d:int(os.environ.get(n,d))
+
+E_ = lambda n, d: int(os.environ.get(n, d))
+
 
 def tilings(tokens: int, group: int, backend: Backend) -> tuple[Tiling, Tiling]:
-    rows = min(tokens * group, E_('R',256))
+    rows = min(tokens * group, E_("R", 256))
     if backend.platform == "cpu":
-        return Tiling(group, 1, E_('DB',256)), Tiling(rows, 1, E_('B',256))
+        return Tiling(group, 1, E_("DB", 256)), Tiling(rows, 1, E_("B", 256))
     return Tiling(group, 1, 1024, spread=256, max_splits=16), Tiling(rows, 1, 1024, spread=32, max_splits=4)
 
 
 def _lanes(group: int, tiling: Tiling, backend: Backend) -> int:
     """How many items run in lockstep: few enough for a CPU's cache, or enough to fill an accelerator."""
     if backend.platform == "cpu":
-        return E_('DL',1) if tiling.rows == group else E_('L',1)
+        return E_("DL", 1) if tiling.rows == group else E_("L", 1)
     return tiling.spread
 
 

@@ -25,7 +25,10 @@ def make_case(lengths, *, tokens, group, page_size, dtype, dim=128, kv_heads=2, 
         pool[pages] = rng.normal(size=pool[pages].shape)
         k, v = pool[pages].astype(float).swapaxes(0, 1).reshape(2, -1, dim)
         for token in range(lengths[segment]):
-            at, seen = (starts[segment] + token, slice(head * group, (head + 1) * group)), rows_before + token + 1
+            at, seen = (
+                (starts[segment] + token, slice(head * group, (head + 1) * group)),
+                rows_before + token + 1,
+            )
             weights = np.exp(q[at].astype(float) @ k[:seen].T / np.sqrt(dim))
             want[at] = weights / weights.sum(axis=1, keepdims=True) @ v[:seen]
     segments = Segments(starts, lengths, np.arange(before.size).reshape(before.shape) * width, before)
@@ -48,7 +51,9 @@ def assert_close(got, want):
     [([1, 1, 21, 0], 32, 4, 16, 128), ([1, 14, 1], 16, 5, 32, 128), ([3, 1], 4, 3, 8, 64)],
 )
 def test_mixed_step_equals_dense_attention(kernels, lengths, tokens, group, page_size, dim):
-    args, want = make_case(lengths, tokens=tokens, group=group, page_size=page_size, dim=dim, dtype=jnp.bfloat16)
+    args, want = make_case(
+        lengths, tokens=tokens, group=group, page_size=page_size, dim=dim, dtype=jnp.bfloat16
+    )
     assert_close(jax.jit(run, static_argnums=4)(*args, Backend.choose(kernels)), want)
 
 

@@ -1,0 +1,145 @@
+"""The prefix cache: snapshots of sessions, filed under a SHA-256 chain over their tokens.
+
+A *boundary* is a prompt's start, the end of its system span, or a prune point. Nothing is evicted between two
+boundaries, so a snapshot can be cut back to any place since its last one. It is therefore filed under that
+boundary's key, and the tokens after the boundary are compared directly.
+"""
+
+import bisect
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from operator import attrgetter
+
+import numpy as np
+from jaxtyping import Int
+
+from intentkv_jax.cache.allocator import PageAllocator
+from intentkv_jax.cache.slot_map import SlotMap
+from intentkv_jax.policies.query_memory import QueryMemory
+
+HOST_BYTES = 2**31
+"""Snapshots are dropped when their bookkeeping on the host passes this size."""
+
+type Tokens = Int[np.ndarray, " n"]
+
+
+def chain(*parts: bytes) -> bytes:
+    """A hash in which each part is distinct from its neighbours."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(len(part).to_bytes(8))
+        digest.update(part)
+    return digest.digest()
+
+
+def common_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+class Standing(IntEnum):
+    """The order in which snapshots are reclaimed."""
+
+    SUPERSEDED = 0
+    """It pins pages that its session has since evicted."""
+    ANCHOR = 1
+    """Superseded too, but it follows the last real user message. Qwen3's template drops think blocks back to
+    there when the next one comes."""
+    CURRENT = 2
+
+
+@dataclass(eq=False)
+class Snapshot:
+    key: bytes
+    tail: bytes
+    """The int32 tokens after the boundary."""
+    slots: SlotMap
+    memory: QueryMemory
+    is_system: bool = False
+    """It ends with a system span, which many sessions share: none of them supersedes it."""
+    standing: Standing = Standing.CURRENT
+    last_used: int = 0
+    host_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.host_bytes = 1024 + len(self.tail) + 8 * self.slots.size + self.memory.nbytes
+
+
+_tail = attrgetter("tail")
+
+
+class PrefixCache:
+    """Each snapshot holds one reference to each of its pages."""
+
+    def __init__(self, allocator: PageAllocator) -> None:
+        self.clock = 0
+        self._allocator = allocator
+        self._by_key: dict[bytes, list[Snapshot]] = {}
+        # Dicts as ordered sets, least recently used first.
+        self._by_standing: list[dict[Snapshot, None]] = [{} for _ in Standing]
+        self._host_bytes = 0
+
+    def snapshots(self) -> list[Snapshot]:
+        return [snapshot for group in self._by_standing for snapshot in group]
+
+    def find(self, key: bytes, tail: Tokens) -> tuple[Snapshot, int] | None:
+        """The snapshot under `key` that shares most of `tail`, and how many tokens that is."""
+        if not (filed := self._by_key.get(key)):
+            return None
+        # In sorted order, the longest common prefix is with a neighbour.
+        at = bisect.bisect(filed, tail.tobytes(), key=_tail)
+        near = filed[max(at - 1, 0) : at + 1]
+        matches = [(other, common_length(np.frombuffer(other.tail, np.int32), tail)) for other in near]
+        return max(matches, key=lambda match: match[1])
+
+    def put(self, snapshot: Snapshot) -> None:
+        """Take over the caller's references to the snapshot's pages."""
+        filed = self._by_key.setdefault(snapshot.key, [])
+        at = bisect.bisect_left(filed, snapshot.tail, key=_tail)
+        following = filed[at] if at < len(filed) else None
+        if (
+            following
+            and following.tail.startswith(snapshot.tail)
+            and following.is_system >= snapshot.is_system
+        ):
+            self._allocator.release(snapshot.slots.pages())
+            self.touch(following, Standing.CURRENT)
+            return
+        filed.insert(at, snapshot)
+        self._by_standing[snapshot.standing][snapshot] = None
+        snapshot.last_used = self.clock
+        self._host_bytes += snapshot.host_bytes
+        if at and snapshot.tail.startswith(filed[at - 1].tail) and not filed[at - 1].is_system:
+            self._drop(filed[at - 1])
+        self._drop_until(lambda: self._host_bytes <= HOST_BYTES, lambda _: False)
+
+    def touch(self, snapshot: Snapshot, standing: Standing | None = None) -> None:
+        """Mark a snapshot as just used, and perhaps change its standing."""
+        del self._by_standing[snapshot.standing][snapshot]
+        snapshot.standing = snapshot.standing if standing is None else standing
+        snapshot.last_used = self.clock
+        self._by_standing[snapshot.standing][snapshot] = None
+
+    def reclaim(self, pages: int, spare: Callable[[Snapshot], bool] = lambda _: False) -> bool:
+        """Drop snapshots until `pages` are free. Returns whether they are."""
+        return self._drop_until(lambda: self._allocator.free >= pages, spare)
+
+    def _drop_until(self, done: Callable[[], bool], spare: Callable[[Snapshot], bool]) -> bool:
+        while not done():
+            victims = (snapshot for group in self._by_standing for snapshot in group if not spare(snapshot))
+            if (victim := next(victims, None)) is None:
+                return False
+            self._drop(victim)
+        return True
+
+    def _drop(self, snapshot: Snapshot) -> None:
+        filed = self._by_key[snapshot.key]
+        del filed[bisect.bisect_left(filed, snapshot.tail, key=_tail)]
+        if not filed:
+            del self._by_key[snapshot.key]
+        del self._by_standing[snapshot.standing][snapshot]
+        self._host_bytes -= snapshot.host_bytes
+        self._allocator.release(snapshot.slots.pages())

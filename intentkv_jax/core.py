@@ -1,0 +1,180 @@
+"""The engine's step: plan, run, record."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+import jax
+import numpy as np
+
+from intentkv_jax.device.forward import Outputs
+from intentkv_jax.device.programs import Programs
+from intentkv_jax.device.runner import Runner
+from intentkv_jax.device.sampler import Drawn, Order, Sampler
+from intentkv_jax.device.scorer import Scorer
+from intentkv_jax.device.weights import Weights
+from intentkv_jax.errors import RequestError
+from intentkv_jax.generation import Generation
+from intentkv_jax.policies import Policy
+from intentkv_jax.reply import Logprob, Usage
+from intentkv_jax.scheduling.limits import Limits
+from intentkv_jax.scheduling.scheduler import Scheduler
+from intentkv_jax.scheduling.sequence import Sequence
+from intentkv_jax.scheduling.sessions import Prune
+from intentkv_jax.scheduling.step import Chunk
+from intentkv_jax.stats import Stats
+from pallas_kernels import Backend
+
+
+@dataclass
+class _InFlight:
+    """A step that the device has been given, and whose results the host has not read."""
+
+    chunks: list[Chunk]
+    outputs: Outputs
+    sampled: list[Sequence] = field(default_factory=list)
+    drawn: Drawn | None = None
+
+
+class Core:
+    """Not thread-safe. The device always has the next step's forward pass queued while the host records this one."""
+
+    def __init__(
+        self, weights: Weights, known: int, policy: Policy, limits: Limits, backend: Backend
+    ) -> None:
+        self.stats = Stats(pool_pages=limits.pool_pages, free_pages=limits.pool_pages)
+        self.programs = Programs(self.stats, backend.platform)
+        self.scheduler = Scheduler(limits, policy.uses_memory, self.stats)
+        self.runner = Runner(weights, limits, backend, self.programs, policy.uses_memory)
+        self.generations: dict[Sequence, Generation] = {}
+        self._sampler = Sampler(weights, known, limits, self.programs)
+        self._scorer = Scorer(policy, self.runner.cache, weights.config, limits, backend, self.programs)
+        self._limits = limits
+        self._in_flight: _InFlight | None = None
+        self._scoring: list[tuple[Prune, Callable[[], np.ndarray]]] = []
+
+    @property
+    def idle(self) -> bool:
+        return not self.generations and self._in_flight is None
+
+    def add(self, generation: Generation) -> None:
+        self.generations[generation.sequence] = generation
+        self.scheduler.add(generation.sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if self.generations.pop(sequence, None):
+            self.scheduler.remove(sequence)
+            self._gauge()
+
+    def step(self) -> None:
+        step = self.scheduler.plan()
+        for seat in step.admitted:
+            if self.generations[seat.sequence].sampling.penalises:
+                self._sampler.count_tokens(seat)
+        outputs = self.runner.run(step, self._sampler.history.last_tokens)
+        self._count(step.chunks)
+        self._record()
+        # Sampling waits until here because a grammar's mask depends on the token that was just recorded.
+        self._in_flight = self._sample(_InFlight(step.chunks, outputs)) if outputs else None
+        self._gauge()
+
+    def _sample(self, flight: _InFlight) -> _InFlight:
+        orders = []
+        for index, chunk in enumerate(flight.chunks):
+            if chunk.samples and chunk.seat.active:
+                generation = self.generations[chunk.seat.sequence]
+                try:
+                    allowed = generation.grammar.mask() if generation.grammar else None
+                except RequestError as error:
+                    self._fail(generation, error)
+                    continue
+                wants_logprobs = generation.top_logprobs is not None
+                orders.append(
+                    Order(index, chunk.seat.index, chunk.end, generation.sampling, allowed, wants_logprobs)
+                )
+                flight.sampled.append(generation.sequence)
+        if orders:
+            flight.drawn = self._sampler.sample(flight.outputs.last_hidden, orders)
+        return flight
+
+    def _record(self) -> None:
+        sessions, flight = self.scheduler.sessions, self._in_flight
+        scored, self._scoring = self._scoring, []
+        for prune, scores in scored:
+            if prune.seat.active:
+                self.stats.evicted_pages += sessions.prune(prune, scores())
+        if flight is None:
+            return
+        if flight.drawn:
+            self._record_tokens(flight.sampled, flight.drawn)
+        else:
+            # Without this wait the host would plan a whole prefill ahead, and answer no cancellation meanwhile.
+            flight.outputs.last_hidden.block_until_ready()
+        sums = iter(flight.outputs.query_sums)
+        for seat, _, end, input_start, _ in flight.chunks:
+            total = next(sums) if input_start < end else None
+            if not seat.active:
+                continue
+            if total is not None:
+                seat.memory = seat.memory.add(end, np.array(total))
+            if seat.next_boundary and end == seat.next_boundary.position:
+                if prune := sessions.arrive(seat):
+                    self._scoring.append((prune, self._scorer.start(self.runner.cache, prune)))
+            elif end == seat.sequence.prompt_length:
+                sessions.end_prefill(seat)
+
+    def _record_tokens(self, sequences: list[Sequence], drawn: Drawn) -> None:
+        tokens, logprobs = np.asarray(drawn.tokens).tolist(), jax.device_get(drawn.logprobs)
+        for row, sequence in enumerate(sequences):
+            if (generation := self.generations.get(sequence)) is None:
+                continue
+            logprob = None
+            if logprobs and (count := generation.top_logprobs) is not None:
+                chosen, values, ids = (array[row].tolist() for array in logprobs)
+                logprob = Logprob(tokens[row], chosen, tuple(zip(ids[:count], values[:count], strict=True)))
+            try:
+                if tokens[row] < 0:
+                    raise RequestError(
+                        "The model's logits are not finite. Try a wider dtype.", code="not_finite"
+                    )
+                if reason := generation.accept(tokens[row], logprob):
+                    self._finish(generation, reason)
+            except RequestError as error:
+                self._fail(generation, error)
+
+    def _fail(self, generation: Generation, error: RequestError) -> None:
+        self.remove(generation.sequence)
+        generation.fail(error)
+
+    def _finish(self, generation: Generation, reason: Literal["stop", "length"]) -> None:
+        sequence, limits, stats = generation.sequence, self._limits, self.stats
+        seat = self.scheduler.running.get(sequence)
+        usage = Usage(
+            prompt_tokens=sequence.prompt_length,
+            completion_tokens=sequence.length - sequence.prompt_length,
+            cached_tokens=sequence.cached_tokens or 0,
+            peak_kv_bytes=sequence.peak_pages * limits.page_bytes,
+            full_kv_bytes=limits.columns(seat.position if seat else sequence.length)
+            * limits.heads
+            * limits.page_bytes,
+        )
+        stats.requests += 1
+        for name, value in vars(usage).items():
+            setattr(stats, name, getattr(stats, name) + value)
+        self.scheduler.remove(sequence)
+        self._gauge()
+        generation.finish(reason, usage)
+        del self.generations[sequence]
+
+    def _gauge(self) -> None:
+        scheduler, stats = self.scheduler, self.stats
+        stats.running, stats.waiting = len(scheduler.running), scheduler.waiting
+        stats.free_pages = scheduler.sessions.allocator.free
+
+    def _count(self, chunks: list[Chunk]) -> None:
+        limits, stats = self._limits, self.stats
+        full = sum(chunk.end for chunk in chunks) * limits.heads * limits.page_bytes // limits.page_size
+        stats.steps += bool(chunks)
+        stats.computed_tokens += sum(chunk.end - chunk.start for chunk in chunks)
+        stats.full_kv_bytes_read += full
+        stats.kv_bytes_read += full - sum(chunk.seat.slots.evicted for chunk in chunks) * limits.page_bytes

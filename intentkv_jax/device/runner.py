@@ -1,0 +1,99 @@
+"""Runs the scheduler's steps on the device. No method waits for the device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from intentkv_jax.cache.allocator import Pages
+from intentkv_jax.cache.slot_map import SlotMap, ranks
+from intentkv_jax.device import paged_cache
+from intentkv_jax.device.forward import SAMPLED, Batch, Outputs, forward
+from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
+from intentkv_jax.device.programs import Programs
+from intentkv_jax.device.weights import Weights
+from intentkv_jax.scheduling.limits import Limits, fit
+from intentkv_jax.scheduling.step import Chunk, Step
+from pallas_kernels import Backend
+
+GROWTH_COLUMNS = 32
+INSTALL_COLUMNS = 512
+
+
+class Runner:
+    def __init__(
+        self, weights: Weights, limits: Limits, backend: Backend, programs: Programs, sum_queries: bool
+    ) -> None:
+        self._weights = weights.arrays
+        self._limits, self._programs = limits, programs
+        self.cache = PagedCache.create(limits, weights.config.head_dim, weights.dtype)
+
+        def run(arrays: list[jax.Array], cache: PagedCache, last_tokens: jax.Array, batch: Batch) -> object:
+            return forward(weights.decoder(arrays), cache, last_tokens, batch, limits, backend, sum_queries)
+
+        seats = np.zeros(limits.max_sequences, np.int32)
+        for size in limits.step_sizes:
+            programs.define(
+                ("forward", size), run, self._weights, self.cache, seats, self._pack([], size), donate=1
+            )
+        for name, function, columns in (
+            ("install", paged_cache.set_entries, INSTALL_COLUMNS),
+            ("grow", paged_cache.add_pages, GROWTH_COLUMNS),
+            ("copy", partial(paged_cache.copy_pages, backend=backend), 1),
+        ):
+            indices = np.zeros(columns * limits.heads, np.int32)
+            programs.define(name, function, self.cache, indices, indices, donate=0)
+
+    def run(self, step: Step, last_tokens: jax.Array) -> Outputs | None:
+        for source, target in step.copies:
+            self.cache = self._programs["copy"](self.cache, source, target)
+        for seat, slots in step.installs:
+            self._update(
+                self._programs["install"], INSTALL_COLUMNS, self._entries(seat, slots), slots.pages()
+            )
+        if step.growth:
+            entries = np.concatenate([self._offsets(growth.seat) + growth.ranks for growth in step.growth])
+            pages = np.concatenate([growth.pages for growth in step.growth])
+            self._update(self._programs["grow"], GROWTH_COLUMNS, entries.reshape(-1), pages.reshape(-1))
+        if not step.chunks:
+            return None
+        size = fit(self._limits.step_sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
+        run = self._programs["forward", size]
+        self.cache, outputs = run(self._weights, self.cache, last_tokens, self._pack(step.chunks, size))
+        for total in outputs.query_sums[: sum(chunk.input_start < chunk.end for chunk in step.chunks)]:
+            total.copy_to_host_async()
+        return outputs
+
+    def _offsets(self, seat: int) -> Int[np.ndarray, " heads"]:
+        limits = self._limits
+        return (seat * limits.heads + np.arange(limits.heads, dtype=np.int32)) * limits.table_width
+
+    def _entries(self, seat: int, slots: SlotMap) -> Int[np.ndarray, " n"]:
+        """The table entry of each of `slots.pages()`."""
+        offsets = self._offsets(seat)
+        tail = (offsets + slots.counts)[None] + np.arange(len(slots.tail), dtype=np.int32)[:, None]
+        return np.concatenate([ranks(slots.counts, offsets), tail.reshape(-1)])
+
+    def _update(
+        self, program: Callable[..., PagedCache], columns: int, entries: Int[np.ndarray, " n"], pages: Pages
+    ) -> None:
+        size = columns * self._limits.heads
+        padded = np.full((2, len(pages) + -len(pages) % size), NOWHERE, np.int32)
+        padded[:, : len(pages)] = entries, pages
+        for start in range(0, len(pages), size):
+            self.cache = program(self.cache, *padded[:, start : start + size])
+
+    def _pack(self, chunks: list[Chunk], size: int) -> Batch:
+        count = min(size, self._limits.max_sequences)
+        tokens, table = np.zeros(size, np.int32), np.zeros((4, count), np.int32)
+        evicted = np.zeros((count, self._limits.heads), np.int32)
+        at = 0
+        for index, (seat, start, end, input_start, _) in enumerate(chunks):
+            sequence, length = seat.sequence, end - start
+            tokens[at : at + length] = sequence.tokens[start:end] if start < sequence.length else SAMPLED
+            table[:, index] = seat.index, start, length, input_start
+            evicted[index] = seat.slots.tail_start - seat.slots.counts
+            at += length
+        return Batch(tokens, table, evicted)

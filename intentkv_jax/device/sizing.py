@@ -1,0 +1,83 @@
+"""Chooses the engine's fixed sizes for the device at hand."""
+
+import os
+
+import jax
+import jax.numpy as jnp
+import psutil
+from jax.typing import DTypeLike
+
+from intentkv_jax.errors import SettingsError
+from intentkv_jax.model import ModelConfig
+from intentkv_jax.scheduling.limits import Limits
+from intentkv_jax.settings import Settings
+
+MAX_TABLE_ENTRIES = 2**28
+WORKSPACE = 3 * 2**30
+"""Accelerator memory left for a step's activations, its logits and scoring."""
+
+
+def claim_gpu_memory() -> None:
+    """JAX takes three quarters of a GPU unless it is told otherwise before its first use."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+
+
+def choose_dtype(name: str) -> jnp.dtype:
+    automatic = "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    return jnp.dtype(automatic if name == "auto" else name)
+
+
+def check_context(settings: Settings, config: ModelConfig) -> int:
+    length = settings.max_model_len or config.context_length
+    if length > config.context_length:
+        raise SettingsError(
+            f"max_model_len {length} is past the model's context of {config.context_length}. "
+            "Extend that with a YaRN factor."
+        )
+    return length
+
+
+def choose_limits(settings: Settings, config: ModelConfig, dtype: DTypeLike) -> Limits:
+    """Call this with the weights already on the device."""
+    on_cpu = jax.default_backend() == "cpu"
+    heads, page_size = config.num_layers * config.num_kv_heads, settings.page_size
+    page_bytes = 2 * page_size * config.head_dim * jnp.dtype(dtype).itemsize
+    length = check_context(settings, config)
+    seat_entries = heads * -(-length // page_size)
+
+    most_seats = max(MAX_TABLE_ENTRIES // seat_entries, 1)
+    sizes = (1, 8, 32, 256) if on_cpu else (16, 64, 128, 256, 384, 512, 1024, 2048)
+    largest = settings.max_step_tokens or sizes[-1]
+    seats = settings.max_sequences or min(16 if on_cpu else 128, most_seats, max(largest // 2, 1))
+    if seats > most_seats:
+        raise SettingsError(f"At this context and page size, max_sequences can be at most {most_seats}.")
+    if seats > largest:
+        raise SettingsError(f"max_step_tokens must be at least max_sequences, {seats}, not {largest}.")
+
+    if on_cpu:
+        free = psutil.virtual_memory().available
+        # A power of two, because the pool's size is part of every program in the compile cache.
+        automatic = 1 << (free // 4).bit_length() - 1
+    else:
+        memory = jax.devices()[0].memory_stats()
+        free = memory["bytes_limit"] - memory["bytes_in_use"] - 4 * seats * seat_entries
+        free = max(free - min(WORKSPACE, free // 4), 0)
+        automatic = free // 2**28 * 2**28
+    pool_bytes = settings.kv_memory or min(automatic, 2 * (seats * seat_entries + heads) * page_bytes)
+    if pool_bytes > free:
+        raise SettingsError(f"kv_memory is {pool_bytes:,} bytes, and only {free:,} are free.")
+    if pool_bytes < (least := 2 * heads * page_bytes):
+        raise SettingsError(
+            f"The KV pool needs at least {least:,} bytes for this model, and has {pool_bytes:,}."
+        )
+    return Limits(
+        heads=heads,
+        page_size=page_size,
+        page_bytes=page_bytes,
+        pool_pages=min(pool_bytes // page_bytes, 2**31 - 3),
+        max_model_len=length,
+        max_sequences=seats,
+        step_sizes=(*(size for size in sizes if size < largest), largest),
+        mixed_step=min(256, largest),
+    )

@@ -1,0 +1,45 @@
+"""Equation 1: which pages are candidates at a prune point, and which of them go."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from intentkv_jax.turns import Layout, Turn
+
+SINK_ROWS = 4
+"""The first rows draw attention whatever they hold (Xiao et al., 2024)."""
+
+
+@dataclass(frozen=True)
+class History:
+    """Logical pages from `start` to `end` are candidates, and `keep` of them a head stay, on average.
+
+    The pages before touch the sink or the system span, and those after touch the current input.
+    """
+
+    start: int
+    end: int
+    keep: int
+
+    @classmethod
+    def at(cls, turn: Turn, layout: Layout, budget: int, page_size: int) -> "History":
+        start = -(-max(layout.system_end, SINK_ROWS) // page_size)
+        return cls(start, turn.start // page_size, budget // page_size)
+
+    @property
+    def evicted(self) -> int:
+        """Mean pages a head that are gone after this prune point, counting earlier ones."""
+        return max(self.end - self.start - self.keep, 0)
+
+
+def select(
+    scores: Float[np.ndarray, " n"], logical: Int[np.ndarray, " n"], drop: int
+) -> Bool[np.ndarray, " n"]:
+    """Flag the `drop` lowest scores. Among equals the oldest page goes first, and NaN goes before all."""
+    scores = np.where(np.isnan(scores), -np.inf, scores)
+    threshold = np.partition(scores, drop - 1)[drop - 1]
+    dropped = scores < threshold
+    tied = np.flatnonzero(scores == threshold)
+    dropped[tied[np.argsort(logical[tied], kind="stable")[: drop - np.count_nonzero(dropped)]]] = True
+    return dropped

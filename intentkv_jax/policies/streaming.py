@@ -1,0 +1,16 @@
+"""StreamingLLM (Xiao et al., 2024): the attention sink, which every policy keeps, and the newest rows."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from intentkv_jax.policies.base import Candidates, Policy
+
+
+@dataclass(frozen=True)
+class Streaming(Policy):
+    name = "streaming"
+
+    def score(self, candidates: Candidates) -> Float[Array, "blocks pages"]:
+        return candidates.logical.astype(jnp.float32)

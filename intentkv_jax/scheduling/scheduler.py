@@ -1,0 +1,180 @@
+"""Admission, preemption, and the mix of decoding and prefill in each step."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from itertools import islice
+
+import numpy as np
+
+from intentkv_jax.cache.prefix import Snapshot, Standing
+from intentkv_jax.scheduling.limits import MAX_INPUT_CHUNKS, Limits, fit
+from intentkv_jax.scheduling.sequence import SPARE_COLUMNS, Sequence
+from intentkv_jax.scheduling.sessions import Hit, Sessions
+from intentkv_jax.scheduling.step import Chunk, Growth, Seat, Step
+from intentkv_jax.stats import Stats
+
+REPLY_RESERVE = 256
+"""Admission leaves room for this many more tokens of each reply. Reserving `max_tokens` would idle the pool."""
+DRAIN_STEPS = 12
+"""Prefill is spread over about this many steps, so that each read of the weights serves decoding too."""
+PATIENCE = 1000
+"""Cached sessions go first, since taking turns with new ones in a full pool would recompute them all. So that
+new requests do not starve, one pushes in whenever none has started for this many steps."""
+GRACE_STEPS = 8
+"""A new request does not push out a snapshot this young: its session's next turn is likely on the way."""
+LOOK_AHEAD = 16
+"""How many waiting requests one step considers."""
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, uses_memory: bool, stats: Stats) -> None:
+        self.sessions = Sessions(limits, uses_memory)
+        self.running: dict[Sequence, Seat] = {}
+        """Oldest first."""
+        self._continuing: OrderedDict[Sequence, Hit] = OrderedDict()
+        self._new: OrderedDict[Sequence, Hit] = OrderedDict()
+        self._new_admitted = 0
+        self._limits = limits
+        self._stats = stats
+        self._allocator, self._cache = self.sessions.allocator, self.sessions.cache
+
+    @property
+    def waiting(self) -> int:
+        return len(self._continuing) + len(self._new)
+
+    def add(self, sequence: Sequence) -> None:
+        hit = self.sessions.look_up(sequence)
+        (self._continuing if sequence.boundaries[hit.passed].turn else self._new)[sequence] = hit
+
+    def remove(self, sequence: Sequence) -> None:
+        """End a finished or cancelled sequence. What it computed stays in the prefix cache."""
+        if seat := self.running.pop(sequence, None):
+            self.sessions.leave(seat, keep=True)
+        self._continuing.pop(sequence, None)
+        self._new.pop(sequence, None)
+
+    def plan(self) -> Step:
+        """The next step. The one before it may still be under way, but no earlier one."""
+        self._cache.clock += 1
+        step = Step()
+        preemptions = self._stats.preemptions
+        prefilling = []
+        for seat in list(self.running.values()):
+            if seat.position < seat.sequence.length - 1 or seat.next_boundary:
+                prefilling.append(seat)
+            elif seat.active and seat.position + 1 < seat.sequence.max_length:
+                self._schedule(step, seat, seat.position + 1)
+        if self._stats.preemptions == preemptions:
+            self._admit(step, prefilling)
+        self._prefill(step, prefilling)
+        step.chunks = [chunk for chunk in step.chunks if chunk.seat.active]
+        return step
+
+    def _prefill(self, step: Step, seats: list[Seat]) -> None:
+        limits, decoding = self._limits, len(step.chunks)
+        backlog = self._backlog(seats)
+        wanted = decoding + (backlog // DRAIN_STEPS if decoding else backlog)
+        room = fit(limits.step_sizes, max(wanted, limits.mixed_step, 2 * decoding)) - decoding
+        inputs = 0
+        for seat in seats:
+            boundary = seat.next_boundary
+            end = min(boundary.position if boundary else seat.sequence.length, seat.position + room)
+            if seat.position < seat.pause:
+                end = min(end, seat.pause)
+            input_start = end
+            if self.sessions.uses_memory and boundary and boundary.turn:
+                input_start = min(max(boundary.turn.start, seat.position), end)
+            if seat.active and end > seat.position and (input_start == end or inputs < MAX_INPUT_CHUNKS):
+                room -= end - seat.position
+                inputs += input_start < end
+                self._schedule(step, seat, end, input_start)
+
+    @staticmethod
+    def _backlog(seats: list[Seat]) -> int:
+        return sum(seat.sequence.length - seat.position for seat in seats)
+
+    def _schedule(self, step: Step, seat: Seat, end: int, input_start: int | None = None) -> None:
+        """Add a chunk to the step, unless finding pages for it preempts the seat itself."""
+        heads, slots = self._limits.heads, seat.slots
+        columns = self._limits.columns(end) - slots.columns
+        if columns and not self._make_room(seat, columns * heads):
+            return
+        if not seat.installed:
+            step.installs.append((seat.index, slots))
+            seat.installed = True
+        if columns:
+            pages = self._allocator.allocate(columns * heads).reshape(columns, heads)
+            ranks = slots.counts[None] + len(slots.tail) + np.arange(columns, dtype=np.int32)[:, None]
+            step.growth.append(Growth(seat.index, ranks, pages))
+            seat.slots = slots.extend(pages)
+        sequence = seat.sequence
+        sequence.peak_pages = max(sequence.peak_pages, seat.slots.size)
+        input_start = end if input_start is None else input_start
+        step.chunks.append(Chunk(seat, seat.position, end, input_start, samples=end >= sequence.length))
+        seat.position = end
+
+    def _make_room(self, seat: Seat, pages: int) -> bool:
+        """Free pages by dropping snapshots, then by preempting the youngest seats, perhaps this one."""
+        while self._allocator.free < pages and seat.active:
+            if self._cache.reclaim(pages, self._in_demand()) or self._cache.reclaim(pages):
+                break
+            sequence, victim = self.running.popitem()
+            self.sessions.leave(victim, keep=False)
+            self._continuing[sequence] = Hit()
+            self._continuing.move_to_end(sequence, last=False)
+            self._stats.preemptions += 1
+        return seat.active
+
+    def _admit(self, step: Step, prefilling: list[Seat]) -> None:
+        limits, clock = self._limits, self._cache.clock
+        if not self._new:
+            self._new_admitted = clock
+        starved = clock - self._new_admitted > PATIENCE
+        queues = (self._new, self._continuing) if starved else (self._continuing, self._new)
+        for queue, sequence in [
+            (queue, sequence) for queue in queues for sequence in islice(queue, LOOK_AHEAD)
+        ]:
+            busy = self._backlog(prefilling) >= DRAIN_STEPS * limits.step_sizes[-1]
+            if busy or len(self.running) == limits.max_sequences:
+                return
+            queue[sequence] = hit = self.sessions.look_up(sequence)
+            if any(self.sessions.will_cache(seat, sequence, hit) for seat in self.running.values()):
+                continue
+            if self.running and not self._reserve(sequence, hit, insist=starved and queue is self._new):
+                return
+            del queue[sequence]
+            if queue is self._new:
+                self._new_admitted, starved = clock, False
+            taken = {seat.index for seat in self.running.values()}
+            seat = self.sessions.resume(step, sequence, min(set(range(len(taken) + 1)) - taken), hit)
+            self.running[sequence] = seat
+            step.admitted.append(seat)
+            prefilling.append(seat)
+
+    def _reserve(self, sequence: Sequence, hit: Hit, insist: bool) -> bool:
+        """Whether the pool has room for this sequence and for all that run, after dropping snapshots."""
+        limits, clock = self._limits, self._cache.clock
+
+        def still_needs(sequence: Sequence, passed: int, position: int) -> int:
+            peak = sequence.peak_columns(passed, min(sequence.length + REPLY_RESERVE, sequence.max_length))
+            return peak - limits.columns(position) + sequence.boundaries[passed].history.evicted
+
+        columns = SPARE_COLUMNS + still_needs(sequence, hit.passed, hit.position)
+        columns += sum(
+            still_needs(seat.sequence, seat.passed, seat.position) for seat in self.running.values()
+        )
+        if self._allocator.free >= columns * limits.heads:
+            return True
+        in_demand = self._in_demand()
+
+        def spare(snapshot: Snapshot) -> bool:
+            young = snapshot.standing == Standing.CURRENT and clock - snapshot.last_used < GRACE_STEPS
+            return snapshot is hit.snapshot or (not insist and (young or in_demand(snapshot)))
+
+        return self._cache.reclaim(columns * limits.heads, spare)
+
+    def _in_demand(self) -> Callable[[Snapshot], bool]:
+        """Tells the snapshots that a waiting session needs, or whose system span is in use anyway."""
+        wanted = {hit.snapshot for hit in self._continuing.values()}
+        systems = {boundary.key for sequence in self.running for boundary in sequence.boundaries[1:2]}
+        return lambda snapshot: snapshot in wanted or (snapshot.is_system and snapshot.key in systems)

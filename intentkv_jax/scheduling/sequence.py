@@ -1,0 +1,96 @@
+"""One request as the scheduler sees it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from intentkv_jax.cache.prefix import Tokens, chain
+from intentkv_jax.errors import RequestError
+from intentkv_jax.policies.selection import History
+from intentkv_jax.scheduling.limits import Limits
+from intentkv_jax.turns import Layout, Turn
+
+SPARE_COLUMNS = 1
+"""A fork holds a page that is not yet full twice while it copies it."""
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The prompt's start, the end of its system span, or, with a `turn`, a prune point."""
+
+    position: int
+    key: bytes
+    turn: Turn | None = None
+    history: History = History(0, 0, 0)
+
+
+class Sequence:
+    """A prompt and its reply so far. Creating one refuses a prompt that can never run."""
+
+    def __init__(
+        self,
+        prompt: Tokens,
+        layout: Layout,
+        *,
+        root: bytes,
+        budget: int,
+        max_tokens: int | None,
+        limits: Limits,
+    ) -> None:
+        self.prompt_length = self.length = len(prompt)
+        self.cached_tokens: int | None = None
+        self.peak_pages = 0
+        self._limits = limits
+        if self.prompt_length >= limits.max_model_len:
+            raise RequestError(
+                f"The prompt has {self.prompt_length} tokens, and the model's context of "
+                f"{limits.max_model_len} tokens must hold the reply too.",
+                code="context_length_exceeded",
+            )
+
+        prompt = prompt.astype(np.int32)
+        self.boundaries = [Boundary(0, chain(root, b"%d" % budget))]
+        for turn in ([None] if layout.system_end else []) + list(layout.turns):
+            last, end = self.boundaries[-1], turn.end if turn else layout.system_end
+            if end > last.position:
+                key = chain(last.key, b"prune" if turn else b"system", prompt[last.position : end].tobytes())
+                history = History.at(turn, layout, budget, limits.page_size) if turn else last.history
+                self.boundaries.append(Boundary(end, key, turn, history))
+
+        capacity = limits.pool_pages // limits.heads - SPARE_COLUMNS
+        if (peak := self.peak_columns(0, self.prompt_length)) > capacity:
+            raise RequestError(
+                f"The prompt needs {peak * limits.page_size} rows of KV a head at its peak, and the pool holds "
+                f"{capacity * limits.page_size}. Lower the budget, or raise the KV memory.",
+                code="kv_memory_exceeded",
+            )
+        # The last sampled token is never fed back, so it needs no row.
+        pool_room = (capacity + self.boundaries[-1].history.evicted) * limits.page_size + 1
+        self.max_length = min(
+            self.prompt_length + (max_tokens or limits.max_model_len), limits.max_model_len, pool_room
+        )
+        self._buffer = np.empty(self.max_length, np.int32)
+        self._buffer[: self.length] = prompt
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._buffer[: self.length]
+
+    def append(self, token: int) -> None:
+        self._buffer[self.length] = token
+        self.length += 1
+
+    def span(self, index: int) -> Tokens:
+        """The tokens from a boundary to the next, or to the end."""
+        following = self.boundaries[index + 1 : index + 2]
+        return self._buffer[
+            self.boundaries[index].position : following[0].position if following else self.length
+        ]
+
+    def peak_columns(self, index: int, length: int) -> int:
+        """The most pages a head, on average, held between boundary `index` and having `length` tokens."""
+        ahead = self.boundaries[index:]
+        ends = [boundary.position for boundary in ahead[1:]] + [length]
+        return max(
+            self._limits.columns(end) - at.history.evicted for at, end in zip(ahead, ends, strict=True)
+        )

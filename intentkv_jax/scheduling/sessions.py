@@ -1,0 +1,173 @@
+"""A seat's life in the cache: resuming from a snapshot, passing boundaries, and leaving a snapshot behind."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from intentkv_jax.cache.allocator import PageAllocator
+from intentkv_jax.cache.prefix import PrefixCache, Snapshot, Standing, common_length
+from intentkv_jax.cache.slot_map import SlotMap
+from intentkv_jax.policies.query_memory import Queries, QueryMemory
+from intentkv_jax.policies.selection import select
+from intentkv_jax.scheduling.limits import Limits
+from intentkv_jax.scheduling.sequence import Sequence
+from intentkv_jax.scheduling.step import Seat, Step
+
+WORTH = 32
+"""A shared prefix is worth a wait, or an extra snapshot or chunk, from this many tokens."""
+
+
+class Hit(NamedTuple):
+    """Where a sequence can resume. With no snapshot, that is its start."""
+
+    snapshot: Snapshot | None = None
+    passed: int = 0
+    position: int = 0
+    common: int = 0
+    """Where the tokens first differ, which can lie past `position`."""
+
+
+class Prune(NamedTuple):
+    """A prune point that waits for scores: one for each entry of `slots.logical`, where that is at least `start`."""
+
+    seat: Seat
+    slots: SlotMap
+    start: int
+    memory: Queries | None
+
+
+class Sessions:
+    """Each active seat holds one reference to each page of its slot map."""
+
+    def __init__(self, limits: Limits, uses_memory: bool) -> None:
+        self.allocator = PageAllocator(limits.pool_pages)
+        self.cache = PrefixCache(self.allocator)
+        self.uses_memory = uses_memory
+        self._limits = limits
+
+    def look_up(self, sequence: Sequence) -> Hit:
+        """The latest snapshot still held on the sequence's prefix."""
+        boundaries = sequence.boundaries
+        for index in reversed(range(len(boundaries))):
+            # The span's last token runs again: it yields the logits, or leads up to the next boundary.
+            if not (found := self.cache.find(boundaries[index].key, sequence.span(index)[:-1])):
+                continue
+            snapshot, shared = found
+            self.cache.touch(snapshot)
+            position = common = boundaries[index].position + shared
+            turn = boundaries[index + 1].turn if index + 1 < len(boundaries) else None
+            if self.uses_memory and turn and common > turn.start:
+                position = max([turn.start, *(at for at, _ in snapshot.memory.cut(common).sums)])
+            return Hit(snapshot, index, position, common)
+        return Hit()
+
+    def will_cache(self, seat: Seat, sequence: Sequence, hit: Hit) -> bool:
+        """Whether `seat` is about to leave a snapshot that saves `sequence` much more than `hit` does."""
+        index, other = seat.passed, seat.sequence
+        prefilling = seat.next_boundary or other.length == other.prompt_length
+        if not prefilling or not hit.passed <= index < len(sequence.boundaries):
+            return False
+        boundary = sequence.boundaries[index]
+        if boundary.key != other.boundaries[index].key:
+            return False
+        return (
+            boundary.position + common_length(other.span(index), sequence.span(index)) >= hit.common + WORTH
+        )
+
+    def resume(self, step: Step, sequence: Sequence, index: int, hit: Hit) -> Seat:
+        """Seat a sequence on a snapshot's pages, with its own copy of a last page that is not yet full."""
+        limits = self._limits
+        seat = Seat(sequence, index, SlotMap.empty(limits.heads), QueryMemory(), hit.position, hit.passed)
+        seat.resumed_from = hit.passed
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = hit.position
+        if hit.common >= hit.position + WORTH:
+            seat.pause = hit.common
+        if hit.snapshot:
+            has_input = seat.next_boundary and seat.next_boundary.turn
+            seat.memory = hit.snapshot.memory.cut(hit.position if has_input else 0)
+            seat.slots = hit.snapshot.slots.cut(limits.columns(hit.position))
+            self.allocator.retain(seat.slots.pages())
+        if hit.position % limits.page_size:
+            self.cache.reclaim(limits.heads)
+            shared, copy = seat.slots.tail[-1], self.allocator.allocate(limits.heads)
+            step.copies.append((shared, copy))
+            seat.slots = seat.slots.cut(seat.slots.columns - 1).extend(copy[None])
+            self.allocator.release(shared)
+        return seat
+
+    def end_prefill(self, seat: Seat) -> None:
+        """Share a prompt whose end lies far past its last boundary, as that of plain text does."""
+        if seat.position - seat.sequence.boundaries[-1].position >= WORTH:
+            self._share(seat)
+
+    def arrive(self, seat: Seat) -> Prune | None:
+        """Take a seat that has reached its next boundary past it, unless that needs scores first."""
+        boundary = seat.sequence.boundaries[seat.passed + 1]
+        if not seat.slots.evicted:
+            self._share(seat)
+        history, turn = boundary.history, boundary.turn
+        memory = seat.memory.update(turn.end - turn.start) if turn else seat.memory
+        if history.evicted * self._limits.heads > seat.slots.evicted:
+            return Prune(seat, seat.slots.fold(history.end), history.start, memory.value)
+        self._advance(seat, memory)
+        return None
+
+    def prune(self, prune: Prune, scores: Float[np.ndarray, " n"]) -> int:
+        """Evict down to the budget, and pass the prune point. Returns how many pages went."""
+        seat, slots = prune.seat, prune.slots
+        count = seat.sequence.boundaries[seat.passed + 1].history.evicted * self._limits.heads - slots.evicted
+        candidate = slots.logical >= prune.start
+        dropped = np.zeros(len(candidate), bool)
+        dropped[candidate] = select(scores, slots.logical[candidate], count)
+        self.allocator.release(slots.physical[dropped])
+        seat.slots, seat.installed = slots.evict(dropped), False
+        self._advance(seat, QueryMemory(prune.memory))
+        self._supersede(seat)
+        return count
+
+    def leave(self, seat: Seat, keep: bool) -> None:
+        """Give up a seat's pages, to a snapshot or to the pool."""
+        seat.active = False
+        if keep:
+            self.cache.put(self._snapshot(seat))
+        else:
+            self.allocator.release(seat.slots.pages())
+
+    def _advance(self, seat: Seat, memory: QueryMemory) -> None:
+        seat.memory = memory
+        seat.passed += 1
+        self._share(seat)
+
+    def _share(self, seat: Seat) -> None:
+        """Snapshot a seat that goes on. It writes only past the snapshot's end, so both can hold the last page."""
+        self.allocator.retain(seat.slots.pages())
+        self.cache.put(self._snapshot(seat))
+
+    def _snapshot(self, seat: Seat) -> Snapshot:
+        boundary = seat.sequence.boundaries[seat.passed]
+        tail = seat.sequence.tokens[boundary.position : seat.position].tobytes()
+        is_system = seat.passed > 0 and not boundary.turn and not tail
+        # Once pages are gone, a resumed input saves too little to keep a sum for each of its chunks.
+        memory = replace(seat.memory, sums=seat.memory.sums[-1:]) if seat.slots.evicted else seat.memory
+        return Snapshot(boundary.key, tail, seat.slots, memory, is_system)
+
+    def _supersede(self, seat: Seat) -> None:
+        """Demote the session's earlier snapshots, which now pin pages that it has evicted."""
+        sequence = seat.sequence
+        anchored = False
+        for index in range(seat.passed, -1, -1):
+            boundary = sequence.boundaries[index]
+            from_user = boundary.turn is not None and boundary.turn.from_user
+            if index < seat.passed and (found := self.cache.find(boundary.key, sequence.span(index))):
+                snapshot, shared = found
+                # One that branches off is another fork's, unless it is the reply that the client rewrote.
+                is_own = index == seat.resumed_from or shared * 4 == len(snapshot.tail)
+                if is_own and not snapshot.is_system:
+                    is_anchor = from_user and not anchored
+                    self.cache.touch(snapshot, Standing.ANCHOR if is_anchor else Standing.SUPERSEDED)
+            anchored |= from_user
+            if not boundary.turn:
+                break
