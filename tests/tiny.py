@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from intentkv_jax.synthetic import byte_tokenizer
 
@@ -45,6 +45,20 @@ def write_tiny_model(folder, kind="qwen3", *, seed=0, **config_overrides):
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     save_file(tiny_tensors(config, seed), folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+def write_shards(folder, count=3):
+    """Split the folder's weights over several files, so that even a fused matrix's parts lie apart."""
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    shards = [folder / f"model-{index + 1:05}-of-{count:05}.safetensors" for index in range(count)]
+    weight_map = {}
+    for index, shard in enumerate(shards):
+        names = sorted(tensors)[index::count]
+        save_file({name: tensors[name] for name in names}, shard, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(names, shard.name)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return shards
 
 
 def tiny_tensors(config, seed):

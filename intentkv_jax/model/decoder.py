@@ -1,4 +1,4 @@
-"""The Qwen and Llama decoder over one flat batch of tokens. The caller supplies attention, and so the cache."""
+"""The Qwen and Llama decoder over one flat batch of tokens. The caller supplies attention."""
 
 from collections.abc import Callable, Mapping
 from functools import partial

@@ -1,0 +1,49 @@
+"""The same logits two ways: from the decoder with dense attention, and from transformers."""
+
+import json
+
+import jax
+import numpy as np
+import torch
+from flax import nnx
+from transformers import AutoModelForCausalLM
+
+from intentkv_jax.model import load_decoder, read_config
+
+TOKENS = np.random.default_rng(0).integers(0, 256, 48)
+
+
+def dense_attention(carry, layer, q, k, v):
+    q, k, v = (x.astype("float32") for x in (q, k, v))
+    with jax.default_matmul_precision("highest"):
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True), carry
+
+
+@jax.jit(static_argnums=0)
+def forward(graph, state, tokens, positions):
+    decoder = nnx.merge(graph, state)
+    hidden, _ = decoder(tokens, positions, dense_attention, None)
+    return decoder.logits(hidden)
+
+
+def load(folder, dtype="float32"):
+    return load_decoder(folder, read_config(folder), dtype)
+
+
+def logits(decoder, tokens=TOKENS):
+    return np.asarray(forward(*nnx.split(decoder), tokens, np.arange(len(tokens))))
+
+
+def reference_logits(folder, tokens=TOKENS):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor(tokens)[None]).logits[0].numpy()
+
+
+def assert_same_weights(first, second):
+    for a, b in zip(jax.tree.leaves(first), jax.tree.leaves(second), strict=True):
+        np.testing.assert_array_equal(np.asarray(a), np.asarray(b), strict=True)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -1,0 +1,87 @@
+import json
+
+import pytest
+
+from intentkv_jax.errors import ModelError
+from intentkv_jax.model import ModelConfig, read_config, read_generation_config
+from intentkv_jax.model.decoder import weight_shapes
+from tests.tiny import tiny_config
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
+        ({"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ({"model_type": None}, "model_type None"),
+        ({"quantization_config": {"quant_method": "awq"}}, "Quantised.*awq"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "Sliding-window"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "dynamic"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "linear"}}, "no factor"),
+        ({"rope_scaling": {"type": "yarn", "factor": 0.5}}, "at least 1"),
+        ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_theta": None}, "no rope_theta"),
+        ({"hidden_size": None}, "no hidden_size"),
+        ({"num_hidden_layers": "2"}, "num_hidden_layers"),
+        ({"vocab_size": 2.5}, "vocab_size"),
+        ({"num_key_value_heads": 3}, "3 KV heads"),
+        ({"head_dim": 15}, "even head_dim"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(fields, cause):
+    with pytest.raises(ModelError, match=cause):
+        ModelConfig.from_dict(tiny_config(**fields))
+
+
+def test_a_mixture_of_experts_is_refused(data):
+    with pytest.raises(ModelError, match=r"Qwen3MoeForCausalLM.*mixture of experts"):
+        read_config(data / "qwen" / "Qwen3-30B-A3B")
+
+
+def test_a_window_that_no_layer_uses_changes_nothing():
+    unused = tiny_config(use_sliding_window=True, sliding_window=64, max_window_layers=2)
+    assert len({ModelConfig.from_dict(unused), ModelConfig.from_dict(tiny_config())}) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "head_dim", "qkv"),
+    [
+        ("Qwen3-0.6B", 128, (4096, 1024)),
+        ("Qwen3-4B-Instruct-2507", 128, (6144, 2560)),
+        ("Qwen2.5-0.5B-Instruct", 64, (1152, 896)),
+    ],
+)
+def test_head_size_is_read_and_only_otherwise_derived(data, name, head_dim, qkv):
+    config = read_config(data / "qwen" / name)
+    assert (config.head_dim, weight_shapes(config)["layers.0.qkv.weight"]) == (head_dim, qkv)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [(None, "has no"), ("{", "not valid JSON"), ("[]", "JSON object")]
+)
+def test_an_unreadable_config_is_named(tmp_path, text, cause):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    with pytest.raises(ModelError, match=cause):
+        read_config(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("generation", "config_eos", "expected"),
+    [
+        ({"eos_token_id": [1, 2], "top_k": 20}, 7, {"eos_token_id": [1, 2], "top_k": 20}),
+        ({"eos_token_id": 0}, 7, {"eos_token_id": [0]}),
+        ({"top_k": 20}, 7, {"eos_token_id": [7], "top_k": 20}),
+        (None, [7, 8], {"eos_token_id": [7, 8]}),
+        (None, None, {"eos_token_id": []}),
+    ],
+)
+def test_end_of_sequence_ids_are_always_a_list(tmp_path, generation, config_eos, expected):
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": config_eos}))
+    if generation:
+        (tmp_path / "generation_config.json").write_text(json.dumps(generation))
+    assert read_generation_config(tmp_path) == expected
