@@ -1,0 +1,1 @@
+"""`intentkv batch`: answer a JSONL file of requests, and resume after a kill."""

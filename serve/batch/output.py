@@ -1,0 +1,137 @@
+"""The output file, which is also the only record of what is done.
+
+Every line is an OpenAI Batch output record. Its extra `intentkv` key holds the input line that it answers and
+a stamp of the run, since a header line would break other readers.
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+from dataclasses import asdict
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+from intentkv_jax.errors import RequestError
+from intentkv_jax.settings import Settings
+from serve.batch.errors import BatchError
+from serve.batch.source import Line
+
+FORMAT = 1
+# All other settings are taken to change the answers, so that a new one is guarded by default.
+SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache")
+
+
+def make_stamp(input_digest: str, model: str, settings: Settings) -> dict[str, Any]:
+    """What two runs must share for one to finish the other's work."""
+    name = str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
+    chosen = {key: value for key, value in asdict(settings).items() if value is not None}
+    return {"format": FORMAT, "input": input_digest[:32], "model": name} | {
+        key: value for key, value in chosen.items() if key not in SPEED_SETTINGS
+    }
+
+
+class Output:
+    def __init__(self, path: Path, file: FileIO, stamp: dict[str, Any]) -> None:
+        """Lock `file`, which is open for appending, and read what an earlier run left in it."""
+        self.path = path
+        self._file = file
+        self._stamp = stamp
+        self._id_prefix = f"batch_req_{hashlib.sha256(json.dumps(stamp).encode()).hexdigest()[:16]}_"
+        self._size = 0
+        self.done: set[int] = set()
+        """The input lines that earlier runs recorded."""
+        self.answered = 0
+        self.failed = 0
+        self.first_error: dict[str, Any] | None = None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BatchError(f"Another run is writing {path}.") from None
+        self._resume()
+
+    def write(self, line: Line, result: dict[str, Any] | RequestError) -> None:
+        record_id = f"{self._id_prefix}{line.number}"
+        record: dict[str, Any] = {
+            "id": record_id,
+            "custom_id": line.custom_id,
+            "response": None,
+            "error": None,
+        }
+        if isinstance(result, RequestError):
+            record["error"] = {
+                "code": result.code,
+                "message": str(result),
+                "param": result.param,
+                "line": line.number,
+            }
+        else:
+            record["response"] = {"status_code": 200, "request_id": record_id, "body": result}
+        record["intentkv"] = {"line": line.number} | self._stamp
+        data = json.dumps(record).encode() + b"\n"
+        try:
+            written = 0
+            while written < len(data):
+                written += self._file.write(data[written:])
+        except OSError as error:
+            self._file.truncate(self._size)
+            raise BatchError(f"Cannot write {self.path}: {error.strerror}.") from error
+        self._size += len(data)
+        self._count(record)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def _count(self, record: dict[str, Any]) -> None:
+        if record["error"] is None:
+            self.answered += 1
+        else:
+            self.failed += 1
+            self.first_error = self.first_error or record["error"]
+
+    def _resume(self) -> None:
+        opening = f'{{"id": "{self._id_prefix}'.encode()
+        with open(self._file.fileno(), "rb", closefd=False) as reader:
+            reader.seek(0)
+            for number, raw in enumerate(reader, 1):
+                if not raw.endswith(b"\n"):
+                    # Only the start of one of this run's own records may be cut off.
+                    if not opening.startswith(raw[: len(opening)]):
+                        self._recall(number, raw)
+                        raise self._refusal(f"has no line feed after line {number}")
+                    self._file.truncate(self._size)
+                    return
+                if raw.strip():
+                    self._recall(number, raw)
+                self._size += len(raw)
+
+    def _recall(self, number: int, raw: bytes) -> None:
+        try:
+            record = json.loads(raw)
+        except (ValueError, RecursionError):
+            record = None
+        match record:
+            case {"intentkv": {"format": version}} if version != FORMAT:
+                raise self._refusal(f"has format {version!r:.20}, and this version writes format {FORMAT}")
+            case {"intentkv": {"line": int(line), **stamp}, "error": None | {"line": _, "message": _}}:
+                self._check_stamp(stamp)
+                if line in self.done:
+                    raise self._refusal(f"answers input line {line} twice")
+                self.done.add(line)
+                self._count(record)
+            case _:
+                raise self._refusal(f"holds something other than this run's output at line {number}")
+
+    def _check_stamp(self, stamp: dict[Any, Any]) -> None:
+        if stamp.get("input") != self._stamp["input"]:
+            raise self._refusal("answers another input")
+        if changes := [
+            f"{name} was {stamp.get(name, 'unset')}, now {self._stamp.get(name, 'unset')}"
+            for name in self._stamp | stamp
+            if stamp.get(name) != self._stamp.get(name)
+        ]:
+            raise self._refusal(f"was written with other settings ({'; '.join(changes)})")
+
+    def _refusal(self, reason: str) -> BatchError:
+        return BatchError(f"{self.path} {reason}. It is unchanged: choose another output, or remove it.")

@@ -1,0 +1,78 @@
+import json
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+from intentkv_jax.reply import Reply, Usage
+from intentkv_jax.stats import Stats
+
+ROOT = Path(__file__).parents[2]
+
+
+def user(text):
+    return [{"role": "user", "content": text}]
+
+
+def chat_line(custom_id, text="Hello", **fields):
+    body = {"model": "another-model", "messages": user(text), "max_tokens": 3, "temperature": 0} | fields
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+
+
+def encode(line):
+    return line if isinstance(line, bytes) else json.dumps(line, ensure_ascii=False).encode()
+
+
+def write_lines(path, lines):
+    path.write_bytes(b"".join(encode(line) + b"\n" for line in lines))
+
+
+def read_records(path):
+    """In the order of the input."""
+    records = map(json.loads, path.read_bytes().split(b"\n")[:-1])
+    return sorted(records, key=lambda record: record["intentkv"]["line"])
+
+
+def make_reply(content="Hi", **fields):
+    return replace(
+        Reply("tiny", content, "", (), "stop", (72, 105), None, Usage(10, 2, 4, 50, 100)), **fields
+    )
+
+
+def token_bytes(token):
+    return b"</think>" if token == 260 else bytes([token])
+
+
+class EchoEngine:
+    """Answers with the last message. A test can replace `answer`."""
+
+    name = "echo"
+    chat = SimpleNamespace(token_bytes=token_bytes)
+
+    def __init__(self):
+        self.kernels = {"attention": "none"}
+        self.loads = 0
+        self.requests = []
+
+    def load(self, model, settings):
+        self.loads += 1
+        self.settings = replace(settings, max_sequences=settings.max_sequences or 2)
+        return self
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        pass
+
+    def stats(self):
+        return Stats()
+
+    def submit(self, request):
+        self.requests.append(request)
+        future = Future()
+        self.answer(request, future)
+        return future
+
+    def answer(self, request, future):
+        future.set_result(make_reply(request.messages[-1]["content"] if request.messages else request.text))

@@ -1,0 +1,133 @@
+import json
+import logging
+
+import pytest
+
+from intentkv_jax.errors import RequestError
+from tests.serve.helpers import chat_line, encode, read_records, user, write_lines
+
+pytestmark = pytest.mark.usefixtures("echo")
+
+
+def content(record):
+    return record["response"]["body"]["choices"][0]["message"]["content"]
+
+
+def nested(depth):
+    return b'{"id": "bad", "messages": ' + b"[" * depth + b"]" * depth + b"}"
+
+
+BAD_LINES = {
+    "broken": (b'{"custom_id": "bad", ', None, "invalid_json", "column"),
+    "array": (b"[1, 2]", None, "invalid_request", "object"),
+    "latin-1": (b'{"messages": "\xe9"}', None, "invalid_json", "UTF-8"),
+    "digits": (b'{"n": ' + b"1" * 5000 + b"}", None, "invalid_json", "digits"),
+    "deep": (nested(65), "bad", "invalid_request", "64 levels"),
+    "very deep": (nested(100_000), None, "invalid_request", "nested"),
+    "surrogate": (
+        rb'{"id": "bad", "messages": [{"content": "\ud83d"}]}',
+        "bad",
+        "invalid_request",
+        "surrogate",
+    ),
+    "duplicate": (chat_line("a"), None, "duplicate_custom_id", "Line 1 already has the id 'a'"),
+    "url": (chat_line("bad") | {"url": "/v1/embeddings"}, "bad", "invalid_url", "/v1/embeddings"),
+    "method": (chat_line("bad") | {"method": "GET"}, "bad", "invalid_request", "POST"),
+    "body": (chat_line("bad") | {"body": []}, "bad", "invalid_request", "body"),
+    "misplaced": (chat_line("bad") | {"temperature": 1}, "bad", "invalid_request", "inside body"),
+    "id type": (chat_line([]), None, "invalid_request", "custom_id"),
+    "id length": (chat_line("x" * 1025), None, "invalid_request", "custom_id"),
+    "no request": ({"question": "Hi"}, None, "invalid_request", "messages"),
+    "bare option": (
+        {"messages": user("Hi"), "logit_bias": {"1": 1}},
+        "3",
+        "unsupported_parameter",
+        "logit_bias",
+    ),
+}
+
+
+@pytest.mark.parametrize(("line", "custom_id", "code", "words"), BAD_LINES.values(), ids=BAD_LINES)
+def test_a_bad_line_gets_its_own_record(batch, source, output, line, custom_id, code, words):
+    write_lines(source, [chat_line("a"), b"", line, chat_line("b")])
+    assert batch() == 0
+    first, bad, last = read_records(output)
+    assert content(first) == content(last) == "Hello"
+    assert (bad["custom_id"], bad["response"]) == (custom_id, None)
+    assert (bad["error"]["code"], bad["error"]["line"]) == (code, 3)
+    assert words in bad["error"]["message"]
+
+
+def test_an_oversized_line_counts_as_one_line(batch, source, output):
+    write_lines(source, [b'{"messages": "' + b"x" * 2**25 + b'"}', {"messages": user("Hi")}])
+    assert batch() == 0
+    bad, good = read_records(output)
+    assert bad["error"]["code"] == "request_too_large"
+    assert (good["custom_id"], content(good)) == ("2", "Hi")
+
+
+def test_only_a_line_feed_ends_a_line(batch, source, output):
+    text = "a\u2028b\u2029c\x85d"
+    lines = [encode(chat_line(name, text)) for name in "ab"]
+    source.write_bytes(b"\xef\xbb\xbf" + lines[0] + b"\r\n \t\r\n\n" + lines[1])
+    assert batch() == 0
+    assert [(r["intentkv"]["line"], content(r)) for r in read_records(output)] == [(1, text), (4, text)]
+
+
+def test_bare_lines_and_traces(batch, echo, source, output, caplog):
+    trace = {"id": "t", "source": "s", "reward": float("nan"), "tools": [], "messages": user("a"), "seed": 3}
+    write_lines(source, [trace, {"messages": user("b")}, {"id": 7, "messages": user("c")}])
+    with caplog.at_level(logging.INFO):
+        assert batch() == 0
+    assert [(r["custom_id"], content(r)) for r in read_records(output)] == [
+        ("t", "a"),
+        ("2", "b"),
+        ("7", "c"),
+    ]
+    assert {request.seed for request in echo.requests} == {3, None}
+    assert "reward, source" in caplog.text
+
+
+def test_a_file_of_bad_lines_fails_without_loading_the_model(batch, echo, source, output, capsys):
+    source.write_text(json.dumps([chat_line("a")]))
+    assert (batch(), echo.loads) == (1, 0)
+    assert len(read_records(output)) == 1
+    assert "line 1: A request must be a JSON object" in capsys.readouterr().out
+
+
+def test_a_refusal_of_one_prompt_cancels_the_others_of_its_line(batch, echo, source, output):
+    futures = []
+
+    def answer(request, future):
+        if request.text == "long":
+            raise RequestError("Too long.", code="context_length_exceeded")
+        futures.append(future)
+
+    echo.answer = answer
+    write_lines(source, [{"url": "/v1/completions", "body": {"prompt": ["short", "long"]}}])
+    batch()
+    assert [record["error"]["code"] for record in read_records(output)] == ["context_length_exceeded"]
+    assert [future.cancelled() for future in futures] == [True]
+
+
+def test_a_line_that_breaks_the_template_does_not_block_the_rest(batch, echo, source, output):
+    usual = echo.answer
+    echo.answer = lambda request, future: {}["oops"] if request.seed else usual(request, future)
+    write_lines(source, [chat_line("a", seed=1), chat_line("b")])
+    assert batch() == 0
+    bad, good = read_records(output)
+    assert (bad["error"]["code"], good["error"]) == ("internal_error", None)
+
+
+def test_an_input_that_changes_stops_the_run(batch, echo, source, output, capsys):
+    usual = echo.answer
+
+    def answer(request, future):
+        source.write_bytes(source.read_bytes().replace(b"x", b"y"))
+        usual(request, future)
+
+    echo.answer = answer
+    write_lines(source, [chat_line(name, "x" * 100_000) for name in "ab"])
+    assert batch() == 1
+    assert "changed during the run" in capsys.readouterr().err
+    assert len(read_records(output)) == 1

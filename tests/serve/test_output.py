@@ -1,0 +1,205 @@
+import errno
+import fcntl
+import io
+import json
+import os
+
+import pytest
+
+from intentkv_jax.errors import EngineStoppedError, ModelError
+from serve.batch.errors import BatchError
+from serve.batch.output import Output
+from serve.batch.source import Line
+from tests.serve.helpers import chat_line, encode, read_records, write_lines
+
+IDS = ["a", "b", "c\u2028\u2029\x85"]
+
+
+@pytest.fixture(autouse=True)
+def lines(source):
+    write_lines(source, [chat_line(name, name) for name in IDS])
+
+
+@pytest.fixture
+def refused(batch, echo, source, output, capsys):
+    """Checks that a run is refused in one line, before the model loads, with no file changed."""
+
+    def check(words, *flags):
+        before = (source.read_bytes(), output.read_bytes(), echo.loads)
+        capsys.readouterr()
+        assert batch(*flags) == 1
+        (message,) = capsys.readouterr().err.splitlines()
+        assert words in message
+        assert (source.read_bytes(), output.read_bytes(), echo.loads) == before
+
+    return check
+
+
+def ids(path):
+    return [record["custom_id"] for record in read_records(path)]
+
+
+@pytest.mark.parametrize("whole", [0, 2])
+@pytest.mark.parametrize("cut", [0, 1, 25, 200, -1])
+def test_resuming_removes_a_half_written_line(batch, echo, output, whole, cut):
+    batch()
+    rows = output.read_bytes().splitlines(keepends=True)
+    kept = b"".join(rows[:whole])
+    output.write_bytes(kept + rows[whole][:cut])
+    echo.requests.clear()
+    assert batch() == 0
+    assert output.read_bytes().startswith(kept)
+    assert ids(output) == IDS
+    assert len(echo.requests) == 3 - whole
+
+
+def test_raw_separators_survive_in_an_output_that_is_resumed(batch, echo, output):
+    batch()
+    write_lines(output, read_records(output)[1:])
+    kept = output.read_bytes()
+    assert "\u2028\u2029\x85".encode() in kept
+    assert batch() == 0
+    assert output.read_bytes().startswith(kept)
+    assert ids(output) == IDS
+
+
+def test_a_finished_run_is_left_alone(batch, echo, source, output, tmp_path):
+    write_lines(source, [chat_line("a"), b"broken", chat_line("a")])
+    report = tmp_path / "report.json"
+    batch("--report", report)
+    before = output.read_bytes(), report.read_bytes()
+    assert batch("--report", report, "--kv-memory", "1GB", "--max-sequences", 7) == 0
+    assert (output.read_bytes(), report.read_bytes(), echo.loads) == (*before, 1)
+    batch("--report", tmp_path / "second.json")
+    assert json.loads((tmp_path / "second.json").read_text())["lines"] == {
+        "answered": 1,
+        "failed": 2,
+        "resumed": 3,
+    }
+
+
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--model", "other"),
+        ("--budget", 512),
+        ("--policy", "full"),
+        ("--page-size", 8),
+        ("--dtype", "float16"),
+        ("--max-model-len", 100),
+        ("--yarn-factor", 4),
+    ],
+)
+def test_other_settings_are_refused(batch, refused, flag, value):
+    batch()
+    refused(f"{flag[2:].replace('-', '_')} was", flag, value)
+
+
+def test_a_model_folder_is_the_same_under_any_spelling(batch, echo, tmp_path, monkeypatch):
+    (tmp_path / "model").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert batch("--model", tmp_path / "model") == batch("--model", "model/") == 0
+
+
+def test_another_input_with_the_same_ids_is_refused(batch, refused, source, output):
+    batch()
+    write_lines(source, [chat_line(name, "Something else") for name in IDS])
+    refused("another input")
+    output.write_bytes(output.read_bytes()[:100])
+    refused("line 1")
+
+
+@pytest.mark.parametrize(
+    "foreign",
+    [
+        b"notes",
+        b"notes\n",
+        b"\xff\x00\n",
+        b"[]\n",
+        encode({"id": "batch_req_1", "custom_id": "a", "error": None}),
+    ],
+)
+def test_a_foreign_file_is_refused(batch, refused, output, foreign):
+    batch()
+    ours = output.read_bytes()
+    for text, number in ((foreign, 1), (ours + foreign, 4)):
+        output.write_bytes(text)
+        refused(f"at line {number}")
+
+
+def test_a_newer_format_and_a_repeated_record_are_refused(batch, refused, output):
+    batch()
+    ours = output.read_bytes()
+    output.write_bytes(ours.replace(b'"format": 1', b'"format": 2'))
+    refused("format 2")
+    output.write_bytes(ours * 2)
+    refused("twice")
+
+
+def test_paths_that_would_clobber_or_cannot_work_are_refused(refused, source, output, tmp_path):
+    output.touch()
+    (tmp_path / "hard").hardlink_to(source)
+    (tmp_path / "soft").symlink_to(output)
+    os.mkfifo(tmp_path / "pipe")
+    refused("same file as the input", "-o", source)
+    refused("same file as the input", "-o", tmp_path / "hard")
+    refused("same file as the input", "--report", source)
+    refused("same file as the output", "--report", tmp_path / "soft")
+    refused("same file as the output", "-o", tmp_path / "new", "--report", tmp_path / "new")
+    refused("regular file", "-o", tmp_path / "pipe")
+    refused("regular file", "--report", tmp_path)
+    refused("does not exist", "--report", tmp_path / "missing" / "report.json")
+    refused("budget must be", "--budget", 0)
+    source.write_text("\n")
+    refused("is empty")
+
+
+def test_two_runs_cannot_share_an_output(refused, output):
+    with output.open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        refused("Another run")
+
+
+def test_a_model_that_fails_to_load_does_not_stamp_the_output(batch, echo, source, output, monkeypatch):
+    def load(model, settings):
+        if model != "echo":
+            raise ModelError("No such model.")
+        return echo.load(model, settings)
+
+    monkeypatch.setattr("serve.batch.command.load_engine", load)
+    write_lines(source, [b"broken", chat_line("a")])
+    assert batch("--model", "misspelt") == 1
+    assert batch() == 0
+
+
+@pytest.mark.parametrize(
+    ("stop", "status", "words"),
+    [(EngineStoppedError("A step failed."), 1, "A step failed."), (KeyboardInterrupt(), 130, "Interrupted.")],
+)
+def test_a_stop_records_nothing_unfinished(batch, echo, output, capsys, stop, status, words):
+    usual = echo.answer
+    echo.answer = lambda request, future: (
+        future.set_exception(stop) if echo.requests[1:] else usual(request, future)
+    )
+    assert batch() == status
+    assert f"{words} 1 of 3 lines are saved" in capsys.readouterr().err.splitlines()[-1]
+    assert [record["error"] for record in read_records(output)] == [None]
+    echo.answer = usual
+    assert batch() == 0
+    assert ids(output) == IDS
+
+
+def test_a_full_disk_leaves_whole_lines(output):
+    class SmallDisk(io.FileIO):
+        def write(self, data):
+            if (room := 300 - output.stat().st_size) <= 0:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return super().write(data[:room])
+
+    with SmallDisk(output, "a+") as file:
+        writer = Output(output, file, {})
+        writer.write(Line(1, "a", None), {})
+        with pytest.raises(BatchError, match=r"replies\.jsonl: No space left"):
+            writer.write(Line(2, "b", None), {})
+    assert output.read_bytes().endswith(b"\n")
+    assert (ids(output), writer.answered) == (["a"], 1)

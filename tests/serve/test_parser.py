@@ -1,0 +1,172 @@
+import dataclasses
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from intentkv_jax.errors import RequestError
+from intentkv_jax.request import Request
+from serve.api import CHAT, CHAT_FIELDS, COMPLETIONS, RESPONSES, parse_body
+from tests.serve.helpers import user
+
+TOOL = {"name": "find", "description": "Find it.", "parameters": {"type": "object"}}
+MINIMAL = {CHAT: {"messages": user("Hi")}, COMPLETIONS: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}
+
+
+def parse(url=CHAT, **fields):
+    return parse_body(url, MINIMAL[url] | fields).requests
+
+
+def test_every_request_field_can_be_set_from_a_chat_body():
+    fields = {
+        "tools": [{"type": "function", "function": TOOL}],
+        "tool_choice": "required",
+        "parallel_tool_calls": False,
+        "response_format": {"type": "json_object"},
+        "chat_template_kwargs": {"enable_thinking": False},
+        "max_tokens": 5,
+        "temperature": 0,
+        "top_p": 0.5,
+        "top_k": 3,
+        "min_p": 0.1,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "seed": 0,
+        "stop": ["x"],
+        "ignore_eos": True,
+        "cache_salt": "salt",
+        "kv_budget": 64,
+    }
+    assert parse(**fields, logprobs=True, top_logprobs=2) == (
+        Request(messages=user("Hi"), logprobs=2, **fields),
+    )
+    others = {field.name for field in dataclasses.fields(Request)} - fields.keys()
+    assert others == {"messages", "text", "token_ids", "logprobs"}
+
+
+@pytest.mark.parametrize("url", MINIMAL)
+def test_null_is_unset_and_inert_fields_change_nothing(url):
+    nulls = dict.fromkeys(CHAT_FIELDS - {"messages"})
+    assert (
+        parse(url, **nulls) == parse(url, model="x", user="u", metadata={"a": "b"}, store=True) == parse(url)
+    )
+
+
+def test_an_unsupported_option_is_accepted_when_it_is_off():
+    assert parse(logit_bias={}, best_of=1, echo=False, modalities=["text"], logprobs=False) == parse()
+
+
+@pytest.mark.parametrize(
+    ("url", "fields", "param"),
+    [
+        (CHAT, {"temprature": 1}, "temprature"),
+        (CHAT, {"logit_bias": {"5": 1}}, "logit_bias"),
+        (CHAT, {"temperature": "hot"}, "temperature"),
+        (CHAT, {"temperature": float("nan")}, "temperature"),
+        (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens"),
+        (CHAT, {"n": 0}, "n"),
+        (CHAT, {"n": True}, "n"),
+        (CHAT, {"n": 129}, "n"),
+        (CHAT, {"logprobs": 5}, "logprobs"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"messages": None}, "messages"),
+        (CHAT, {"messages": "Hi"}, "messages"),
+        (CHAT, {"reasoning_effort": "huge"}, "reasoning_effort"),
+        (COMPLETIONS, {"echo": True}, "echo"),
+        (COMPLETIONS, {"tools": []}, "tools"),
+        (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
+        (COMPLETIONS, {"prompt": ["a"] * 65, "n": 2}, "prompt"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"n": 2}, "n"),
+        (RESPONSES, {"text": {"verbosity": "low"}}, "text.verbosity"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type"),
+        (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content"),
+    ],
+)
+def test_a_refusal_names_its_field(url, fields, param):
+    with pytest.raises(RequestError) as caught:
+        parse(url, **fields)
+    assert caught.value.param == param
+    assert param in str(caught.value)
+
+
+def test_choices_get_seeds_of_their_own():
+    assert [request.seed for request in parse(n=3, seed=2**64 - 2)] == [2**64 - 2, 2**64 - 1, 0]
+    assert [request.seed for request in parse(n=2)] == [None, None]
+
+
+def test_a_whole_number_may_have_a_point():
+    assert parse(max_tokens=100.0, n=2.0) == parse(max_tokens=100, n=2)
+
+
+def test_the_newer_token_limit_wins():
+    assert parse(max_tokens=9, max_completion_tokens=4)[0].max_tokens == 4
+
+
+def test_reasoning_effort_switches_thinking_unless_the_template_is_told_directly():
+    assert parse(reasoning_effort="none")[0].chat_template_kwargs == {"enable_thinking": False}
+    direct = {"enable_thinking": False}
+    assert parse(reasoning_effort="high", chat_template_kwargs=direct)[0].chat_template_kwargs == direct
+
+
+def test_completion_prompts():
+    assert parse(COMPLETIONS, logprobs=0) == (Request(text="Hi", max_tokens=16, logprobs=0),)
+    assert parse(COMPLETIONS, prompt=[1, 2])[0].token_ids == [1, 2]
+    requests = parse(COMPLETIONS, prompt=["a", [3]], n=2)
+    assert [request.text or request.token_ids for request in requests] == ["a", "a", [3], [3]]
+
+
+def test_a_responses_tool_loop_is_the_same_request_as_its_chat_form():
+    schema = {"name": "answer", "schema": {"type": "object"}}
+    responses = parse(
+        RESPONSES,
+        instructions="Be brief.",
+        input=[
+            {"role": "user", "content": [{"type": "input_text", "text": "Find both."}]},
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Two."}]},
+            {"type": "message", "role": "assistant", "content": "On it.", "id": "msg_1"},
+            *({"type": "function_call", "call_id": id_, "name": "find", "arguments": "{}"} for id_ in "ab"),
+            *({"type": "function_call_output", "call_id": id_, "output": "found"} for id_ in "ab"),
+        ],
+        tools=[{"type": "function", **TOOL}],
+        tool_choice={"type": "function", "name": "find"},
+        text={"format": {"type": "json_schema", **schema}},
+        reasoning={"effort": "low"},
+        max_output_tokens=7,
+        temperature=0,
+    )
+    calls = [{"id": id_, "type": "function", "function": {"name": "find", "arguments": "{}"}} for id_ in "ab"]
+    assert responses == parse(
+        messages=[
+            {"role": "system", "content": "Be brief."},
+            *user([{"type": "text", "text": "Find both."}]),
+            {"role": "assistant", "reasoning_content": "Two.", "content": "On it.", "tool_calls": calls},
+            *({"role": "tool", "tool_call_id": id_, "content": "found"} for id_ in "ab"),
+        ],
+        tools=[{"type": "function", "function": TOOL}],
+        tool_choice={"type": "function", "function": {"name": "find"}},
+        response_format={"type": "json_schema", "json_schema": schema},
+        reasoning_effort="low",
+        max_tokens=7,
+        temperature=0,
+    )
+
+
+KEYS = st.sampled_from(["type", "role", "content", "text", "format", "effort", "name"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "message", "function"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+
+
+@given(value=VALUES)
+def test_any_value_in_any_field_is_parsed_or_refused(value):
+    for url in MINIMAL:
+        for name in sorted(CHAT_FIELDS | {"prompt", "input", "text", "reasoning", "include", "instructions"}):
+            try:
+                assert parse(url, **{name: value})
+            except RequestError as error:
+                assert error.param
