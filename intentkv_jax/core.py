@@ -12,7 +12,7 @@ from intentkv_jax.device.programs import Programs
 from intentkv_jax.device.runner import Runner
 from intentkv_jax.device.sampler import Drawn, Order, Sampler
 from intentkv_jax.device.scorer import Scorer
-from intentkv_jax.device.weights import Weights
+from intentkv_jax.model import Decoder
 from intentkv_jax.errors import RequestError
 from intentkv_jax.generation import Generation
 from intentkv_jax.policies import Policy
@@ -40,15 +40,15 @@ class Core:
     """Not thread-safe. The device always has the next step's forward pass queued while the host records this one."""
 
     def __init__(
-        self, weights: Weights, known: int, policy: Policy, limits: Limits, backend: Backend
+        self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend
     ) -> None:
         self.stats = Stats(pool_pages=limits.pool_pages, free_pages=limits.pool_pages)
         self.programs = Programs(self.stats, backend.platform)
         self.scheduler = Scheduler(limits, policy.uses_memory, self.stats)
-        self.runner = Runner(weights, limits, backend, self.programs, policy.uses_memory)
+        self.runner = Runner(decoder, limits, backend, self.programs, policy.uses_memory)
         self.generations: dict[Sequence, Generation] = {}
-        self._sampler = Sampler(weights, known, limits, self.programs)
-        self._scorer = Scorer(policy, self.runner.cache, weights.config, limits, backend, self.programs)
+        self._sampler = Sampler(decoder, known, limits, self.programs)
+        self._scorer = Scorer(policy, self.runner.cache, decoder.config, limits, backend, self.programs)
         self._limits = limits
         self._in_flight: _InFlight | None = None
         self._scoring: list[tuple[Prune, Callable[[], np.ndarray]]] = []

@@ -16,7 +16,6 @@ from intentkv_jax.client import Client, Prompt, as_request
 from intentkv_jax.core import Core
 from intentkv_jax.device import sizing
 from intentkv_jax.device.programs import enable_compile_cache
-from intentkv_jax.device.weights import Weights
 from intentkv_jax.errors import RequestError
 from intentkv_jax.generation import Generation
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
@@ -51,14 +50,14 @@ class Engine(Client):
         if settings.compile_cache:
             enable_compile_cache()
         generation_config = generation_config or {}
-        weights, backend = Weights(decoder), Backend.choose(settings.kernels)
+        backend = Backend.choose(settings.kernels)
         self.name, self.chat, self.config = name, chat, decoder.config
         self.policy = policy or BY_NAME[settings.policy]()
         self.sampling = Sampling.of_model(generation_config)
-        self.limits = limits = sizing.choose_limits(settings, self.config, weights.dtype)
+        self.limits = limits = sizing.choose_limits(settings, self.config, decoder.dtype)
         self.settings = replace(
             settings,
-            dtype=weights.dtype.name,
+            dtype=decoder.dtype.name,
             kv_memory=limits.pool_pages * limits.page_bytes,
             max_model_len=limits.max_model_len,
             max_sequences=limits.max_sequences,
@@ -66,14 +65,14 @@ class Engine(Client):
         )
         self._eos_ids = frozenset((*generation_config.get("eos_token_id", ()), chat.eos_id))
 
-        core = Core(weights, min(chat.vocab_size, self.config.vocab_size), self.policy, limits, backend)
+        core = Core(decoder, min(chat.vocab_size, self.config.vocab_size), self.policy, limits, backend)
         self.kernels = backend.describe(core.runner.cache.pool)
         """The implementation that runs each operation."""
         self._stats, self._worker = core.stats, Worker(core)
         self._close = weakref.finalize(self, self._worker.close)
         logger.info(
             "%s on %s in %s: policy %s, budget %d, %.2f GB of KV, kernels: %s",
-            *(name, backend.platform, weights.dtype, self.policy.name, settings.budget),
+            *(name, backend.platform, decoder.dtype, self.policy.name, settings.budget),
             limits.pool_pages * limits.page_bytes / 1e9,
             ", ".join(f"{operation} {path}" for operation, path in self.kernels.items()),
         )

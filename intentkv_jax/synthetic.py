@@ -13,9 +13,13 @@ CHATML = (
 )
 
 
-def byte_tokenizer() -> PreTrainedTokenizerFast:
-    """One token a byte, whose id is the byte's value; then Qwen's markers, from 256 on. It renders ChatML."""
-    backend = Tokenizer(models.BPE({symbol: byte for byte, symbol in enumerate(_byte_symbols())}, merges=[]))
+def byte_tokenizer(words: int = 0) -> PreTrainedTokenizerFast:
+    """One token a byte, whose id is the byte's value; `words` more that only a model writes; then Qwen's markers.
+
+    It renders ChatML.
+    """
+    symbols = [*_byte_symbols(), *(f"w{word}" for word in range(words))]
+    backend = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(list(SPECIAL_TOKENS))

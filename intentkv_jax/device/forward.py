@@ -1,15 +1,20 @@
 """The model's pass over one flat batch of tokens, on the paged cache."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
-from intentkv_jax.model import Decoder
+from intentkv_jax.model import Decoder, Layer
+from intentkv_jax.model.decoder import Hidden, Queries
+from intentkv_jax.model.rope import Rotation
 from intentkv_jax.scheduling.limits import MAX_INPUT_CHUNKS, Limits
-from pallas_kernels import Backend, Pool, Segments, paged_attention, plan_attention
+from pallas_kernels import Backend, Segments, Work, paged_attention, plan_attention
 
 SAMPLED = -1
 """In place of a token id: the seat's last sampled token, which the host has not seen yet."""
@@ -32,17 +37,28 @@ class Outputs(NamedTuple):
     """For the chunks that have input tokens, in order."""
 
 
-def forward(
+class Plan(NamedTuple):
+    """What the layers need of a batch. It is worked out for all of them at once."""
+
+    rotation: Rotation
+    page: Int[Array, "layers tokens kv_heads"]
+    """Where each token's row is written."""
+    row: Int[Array, "tokens kv_heads"]
+    works: tuple[Work, ...]
+    in_input: Bool[Array, "input_chunks tokens"]
+    last: Int[Array, " seats"]
+
+
+def prepare(
     decoder: Decoder,
     cache: PagedCache,
     last_tokens: Int[Array, " seats"],
     batch: Batch,
+    *,
     limits: Limits,
     backend: Backend,
-    sum_queries: bool,
-) -> tuple[PagedCache, Outputs]:
+) -> tuple[Hidden, Plan]:
     config, page_size, count = decoder.config, limits.page_size, len(batch.tokens)
-    group = config.num_heads // config.num_kv_heads
     seat, first_position, length, input_start = batch.chunks
     end = jnp.cumsum(length)
     start = end - length
@@ -50,43 +66,71 @@ def forward(
     real = index < end[-1]
     chunk = jnp.minimum((index[:, None] >= end[None]).sum(axis=1), len(end) - 1)
     positions = jnp.where(real, first_position[chunk] + index - start[chunk], 0)
-    tokens = jnp.where(batch.tokens == SAMPLED, last_tokens[seat[chunk]], batch.tokens)
+    x, rotation = decoder.embed(jnp.where(batch.tokens == SAMPLED, last_tokens[seat[chunk]], batch.tokens), positions)
 
     def by_layer(heads: Array) -> Array:
         return heads.reshape(len(heads), config.num_layers, -1).swapaxes(0, 1)
 
+    def plan_layer(table_offset: Array, rows_before: Array) -> tuple[Work, ...]:
+        return plan_attention(Segments(start, length, table_offset, rows_before), count, config.group, cache.pool, backend)
+
     offset = (seat[:, None] * limits.heads + jnp.arange(limits.heads)[None]) * limits.table_width
     entry = (offset - batch.evicted)[chunk] + (positions // page_size)[:, None]
-    written = by_layer(jnp.where(real[:, None], cache.table[entry], NOWHERE))
-    row = jnp.broadcast_to((positions % page_size)[:, None], written.shape[1:])
-    works = jax.vmap(
-        lambda *heads: plan_attention(Segments(start, length, *heads), count, group, cache.pool, backend)
-    )(by_layer(offset), by_layer(first_position[:, None] - batch.evicted * page_size))
+    input_rank = jnp.cumsum(input_start < first_position + length) - 1
+    in_input = real & (positions >= input_start[chunk])
+    return x, Plan(
+        rotation=rotation,
+        page=by_layer(jnp.where(real[:, None], cache.table[entry], NOWHERE)),
+        row=jnp.broadcast_to((positions % page_size)[:, None], (count, config.num_kv_heads)),
+        works=jax.vmap(plan_layer)(by_layer(offset), by_layer(first_position[:, None] - batch.evicted * page_size)),
+        in_input=in_input[None] & (input_rank[chunk][None] == jnp.arange(MAX_INPUT_CHUNKS)[:, None]),
+        last=jnp.pad(jnp.maximum(end - 1, 0), (0, limits.max_sequences - len(end))),
+    )
 
-    has_input = input_start < first_position + length
-    input_rank = jnp.where(real & (positions >= input_start[chunk]), (jnp.cumsum(has_input) - 1)[chunk], -1)
-    in_input = input_rank[None] == jnp.arange(MAX_INPUT_CHUNKS)[:, None]
 
-    type Carry = tuple[Pool, list[Array]]
+def run_layer(
+    layer: Layer, cache: PagedCache, x: Hidden, plan: Plan, index: Int[Array, ""], *, backend: Backend
+) -> tuple[PagedCache, Hidden, Queries]:
+    q, k, v = layer.before_attention(x, plan.rotation)
+    pool = cache.pool.at[plan.page[index], :, plan.row].set(jnp.stack([k, v], axis=2), mode="drop")
+    works = jax.tree.map(lambda field: field[index], plan.works)
+    x = layer.after_attention(x, paged_attention(q, pool, cache.table, works, backend))
+    return cache._replace(pool=pool), x, q
 
-    def attend(carry: Carry, layer: int, q: Array, k: Array, v: Array) -> tuple[Array, Carry]:
-        pool, queries = carry
-        pool = pool.at[written[layer], :, row].set(jnp.stack([k, v], axis=2), mode="drop")
-        layer_works = jax.tree.map(lambda field: field[layer], works)
-        return paged_attention(q, pool, cache.table, layer_works, backend), (pool, [*queries, q])
 
-    hidden, (pool, queries) = decoder(tokens, positions, attend, (cache.pool, []))
-    sums: tuple[Array, ...] = ()
+def conclude(decoder: Decoder, x: Hidden, plan: Plan, queries: list[Queries], *, sum_queries: bool) -> Outputs:
+    config, sums = decoder.config, ()
     if sum_queries:
-        # One product for all layers. A NaN in one sequence must not reach another's sum as 0 * NaN.
-        flat = jnp.nan_to_num(jnp.stack(queries).reshape(config.num_layers, count, -1), posinf=0, neginf=0)
-        total = jnp.einsum(
-            "ct,ltq->clq",
-            in_input.astype(flat.dtype),
-            flat,
-            precision="highest",
-            preferred_element_type=jnp.float32,
+        # A NaN in one sequence must not reach another's sum as 0 * NaN.
+        flat = jnp.concatenate([q.reshape(len(q), -1) for q in queries], axis=1)
+        flat = jnp.where(jnp.isfinite(flat), flat, 0)
+        total = jnp.matmul(plan.in_input.astype(x.dtype), flat, precision="highest", preferred_element_type=jnp.float32)
+        sums = tuple(total.reshape(MAX_INPUT_CHUNKS, -1, config.group, config.head_dim))
+    return Outputs(decoder.finish(x[plan.last]), sums)
+
+
+class Forward(NamedTuple):
+    """The pass, as its stages. They are either traced into one program, or each a program already."""
+
+    prepare: Callable[..., Any]
+    run_layer: Callable[..., Any]
+    conclude: Callable[..., Any]
+
+    @classmethod
+    def create(cls, limits: Limits, backend: Backend, sum_queries: bool) -> "Forward":
+        return cls(
+            partial(prepare, limits=limits, backend=backend),
+            jax.jit(partial(run_layer, backend=backend)),
+            partial(conclude, sum_queries=sum_queries),
         )
-        sums = tuple(total.reshape(MAX_INPUT_CHUNKS, limits.heads, group, config.head_dim))
-    last = jnp.pad(jnp.maximum(end - 1, 0), (0, limits.max_sequences - len(end)))
-    return cache._replace(pool=pool), Outputs(hidden[last], sums)
+
+    def __call__(
+        self, decoder: Decoder, cache: PagedCache, last_tokens: Int[Array, " seats"], batch: Batch
+    ) -> tuple[PagedCache, Outputs]:
+        ends = decoder.replace(layers=())
+        x, plan = self.prepare(ends, cache, last_tokens, batch)
+        queries = []
+        for index, layer in enumerate(decoder.layers):
+            cache, x, q = self.run_layer(layer, cache, x, plan, np.int32(index))
+            queries.append(q)
+        return cache, self.conclude(ends, x, plan, queries)

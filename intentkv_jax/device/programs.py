@@ -16,7 +16,11 @@ def enable_compile_cache() -> None:
     """Keep compiled programs on disk, in JAX's own cache folder if the user has set one."""
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def shapes_of(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
 
 
 class Programs:
@@ -24,34 +28,34 @@ class Programs:
 
     def __init__(self, stats: Stats, platform: str) -> None:
         self._stats = stats
-        self._lowerings: dict[Hashable, Callable[[], Any]] = {}
-        self._compiled: dict[Hashable, Callable[..., Any]] = {}
-        self._options = {}
-        if platform == "gpu":
-            # cuBLAS is as fast at these shapes, and needs no minutes of autotuning.
-            self._options = {"xla_gpu_enable_triton_gemm": False}
+        self._sources: dict[Hashable, tuple[Any, Any]] = {}
+        self._compiled: dict[Hashable, Any] = {}
+        # cuBLAS is as fast at these shapes, and needs no minutes of autotuning.
+        self._options = {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
 
-    def define(
-        self, key: Hashable, function: Callable[..., Any], *like: Any, donate: int | None = None
-    ) -> None:
-        """`like` are arguments of the right shapes: arrays or `jax.ShapeDtypeStruct`s."""
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), like)
-        self._lowerings[key] = lambda: jax.jit(function, donate_argnums=donate).trace(*shapes)
+    def define(self, key: Hashable, function: Callable[..., Any], *like: Any, donate: int | None = None) -> None:
+        """`like` are arguments of the right shapes. In their place, one function may give them when needed."""
+        source = like[0] if len(like) == 1 and callable(like[0]) else shapes_of(like)
+        self._sources[key] = jax.jit(function, donate_argnums=donate), source
 
-    def traced(self, key: Hashable) -> Any:
-        return self._lowerings[key]()
+    def trace(self, key: Hashable) -> jax.stages.Traced:
+        function, source = self._sources[key]
+        return function.trace(*(source() if callable(source) else source))
 
-    def __getitem__(self, key: Hashable) -> Callable[..., Any]:
-        if key not in self._compiled:
-            self.compile([key])
-        return self._compiled[key]
+    def __getitem__(self, key: Hashable) -> jax.stages.Compiled:
+        return self.get_all([key])[0]
+
+    def get_all(self, keys: list[Hashable]) -> list[jax.stages.Compiled]:
+        if not all(key in self._compiled for key in keys):
+            self.compile(keys)
+        return [self._compiled[key] for key in keys]
 
     def compile(self, keys: Iterable[Hashable] | None = None) -> None:
         """Compile these programs, or all. XLA works on one while Python lowers the next."""
         started = time.perf_counter()
-        missing = [key for key in (self._lowerings if keys is None else keys) if key not in self._compiled]
+        missing = [key for key in (self._sources if keys is None else keys) if key not in self._compiled]
         with ThreadPoolExecutor(os.cpu_count()) as threads:
-            jobs = {key: threads.submit(self.traced(key).lower().compile, self._options) for key in missing}
+            jobs = {key: threads.submit(self.trace(key).lower().compile, self._options) for key in missing}
             self._compiled.update({key: job.result() for key, job in jobs.items()})
         self._stats.compilations += len(missing)
         self._stats.compile_seconds += time.perf_counter() - started

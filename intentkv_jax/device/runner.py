@@ -10,10 +10,10 @@ from jaxtyping import Int
 from intentkv_jax.cache.allocator import Pages
 from intentkv_jax.cache.slot_map import SlotMap, ranks
 from intentkv_jax.device import paged_cache
-from intentkv_jax.device.forward import SAMPLED, Batch, Outputs, forward
+from intentkv_jax.device.forward import SAMPLED, Batch, Forward, Outputs
 from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
-from intentkv_jax.device.programs import Programs
-from intentkv_jax.device.weights import Weights
+from intentkv_jax.device.programs import Programs, shapes_of
+from intentkv_jax.model import Decoder
 from intentkv_jax.scheduling.limits import Limits, fit
 from intentkv_jax.scheduling.step import Chunk, Step
 from pallas_kernels import Backend
@@ -24,20 +24,15 @@ INSTALL_COLUMNS = 512
 
 class Runner:
     def __init__(
-        self, weights: Weights, limits: Limits, backend: Backend, programs: Programs, sum_queries: bool
+        self, decoder: Decoder, limits: Limits, backend: Backend, programs: Programs, sum_queries: bool
     ) -> None:
-        self._weights = weights.arrays
-        self._limits, self._programs = limits, programs
-        self.cache = PagedCache.create(limits, weights.config.head_dim, weights.dtype)
-
-        def run(arrays: list[jax.Array], cache: PagedCache, last_tokens: jax.Array, batch: Batch) -> object:
-            return forward(weights.decoder(arrays), cache, last_tokens, batch, limits, backend, sum_queries)
-
-        seats = np.zeros(limits.max_sequences, np.int32)
+        self._decoder, self._limits, self._programs = decoder, limits, programs
+        self.cache = PagedCache.create(limits, decoder.config.head_dim, decoder.dtype)
+        # An accelerator wants one launch for the whole pass. The CPU loses nothing by a call a layer, and so
+        # compiles one layer instead of all.
+        self._staged = backend.platform == "cpu"
         for size in limits.step_sizes:
-            programs.define(
-                ("forward", size), run, self._weights, self.cache, seats, self._pack([], size), donate=1
-            )
+            self._define_forward(Forward.create(limits, backend, sum_queries), size)
         for name, function, columns in (
             ("install", paged_cache.set_entries, INSTALL_COLUMNS),
             ("grow", paged_cache.add_pages, GROWTH_COLUMNS),
@@ -60,11 +55,33 @@ class Runner:
         if not step.chunks:
             return None
         size = fit(self._limits.step_sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
-        run = self._programs["forward", size]
-        self.cache, outputs = run(self._weights, self.cache, last_tokens, self._pack(step.chunks, size))
+        run = self._forward(size)
+        self.cache, outputs = run(self._decoder, self.cache, last_tokens, self._pack(step.chunks, size))
         for total in outputs.query_sums[: sum(chunk.input_start < chunk.end for chunk in step.chunks)]:
             total.copy_to_host_async()
         return outputs
+
+    def _define_forward(self, forward: Forward, size: int) -> None:
+        programs, decoder, cache = self._programs, self._decoder, shapes_of(self.cache)
+        inputs = (cache, np.zeros(self._limits.max_sequences, np.int32), self._pack([], size))
+        if not self._staged:
+            programs.define(("forward", size), forward.__call__, decoder, *inputs, donate=1)
+            return
+        ends, layers, config = decoder.replace(layers=()), decoder.layers, decoder.config
+        q = jax.ShapeDtypeStruct((size, config.num_heads, config.head_dim), decoder.dtype)
+
+        def prepared() -> tuple:
+            return programs.trace(("prepare", size)).out_info
+
+        programs.define(("prepare", size), forward.prepare, ends, *inputs)
+        programs.define(("run_layer", size), forward.run_layer, lambda: (layers[0], cache, *prepared(), np.int32(0)), donate=1)
+        programs.define(("conclude", size), forward.conclude, lambda: (ends, *prepared(), [q] * len(layers)))
+
+    def _forward(self, size: int) -> Callable[..., tuple[PagedCache, Outputs]]:
+        if not self._staged:
+            return self._programs["forward", size]
+        keys = [(stage, size) for stage in Forward._fields]
+        return Forward(*self._programs.get_all(keys))
 
     def _offsets(self, seat: int) -> Int[np.ndarray, " heads"]:
         limits = self._limits

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, UInt
 
 from intentkv_jax.device.draw import SHORTLIST, History, Reach, Rows, draw, log_probabilities
 from intentkv_jax.device.programs import Programs
-from intentkv_jax.device.weights import Weights
+from intentkv_jax.model import Decoder
 from intentkv_jax.sampling import Sampling
 from intentkv_jax.scheduling.limits import Limits, fit
 from intentkv_jax.scheduling.step import Seat
@@ -42,11 +42,11 @@ def _reach(sampling: Sampling) -> Reach:
 
 
 class Sampler:
-    def __init__(self, weights: Weights, known: int, limits: Limits, programs: Programs) -> None:
+    def __init__(self, decoder: Decoder, known: int, limits: Limits, programs: Programs) -> None:
         """The tokenizer knows the ids below `known`."""
-        config, seats = weights.config, limits.max_sequences
+        config, seats = decoder.config, limits.max_sequences
         self._programs, self._vocab, self._seats = programs, config.vocab_size, seats
-        self._weights = weights.arrays
+        self._decoder = decoder.replace(layers=())
         self._sizes = (*(size for size in limits.step_sizes[:2] if size < seats), seats)
         self.history = History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32))
         words = -(-self._vocab // 32)
@@ -54,19 +54,19 @@ class Sampler:
             size: jax.device_put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes
         }
 
-        def logits(arrays: list[Array], hidden: Array, chunks: Array) -> Array:
-            return weights.decoder(arrays).logits(hidden[chunks])
+        def logits(decoder: Decoder, hidden: Array, chunks: Array) -> Array:
+            return decoder.logits(hidden[chunks])
 
         def set_counts(history: History, seat: Array, counts: Array) -> History:
             return history._replace(counts=history.counts.at[seat].set(counts))
 
-        hidden = jax.ShapeDtypeStruct((seats, config.hidden_size), weights.dtype)
+        hidden = jax.ShapeDtypeStruct((seats, config.hidden_size), decoder.dtype)
         programs.define(
             "counts", set_counts, self.history, np.int32(0), np.zeros(self._vocab, np.uint32), donate=0
         )
         for size in self._sizes:
             indices, scores = np.zeros(size, np.int32), jax.ShapeDtypeStruct((size, self._vocab), jnp.float32)
-            programs.define(("logits", size), logits, self._weights, hidden, indices)
+            programs.define(("logits", size), logits, self._decoder, hidden, indices)
             programs.define(("logprobs", size), partial(log_probabilities, known=known), scores, indices)
             for reach in Reach:
                 function = partial(draw, known=known, reach=reach)
@@ -85,7 +85,7 @@ class Sampler:
         size = fit(self._sizes, len(orders))
         chunks = np.zeros(size, np.int32)
         chunks[: len(orders)] = [order.chunk for order in orders]
-        logits = self._programs["logits", size](self._weights, hidden, chunks)
+        logits = self._programs["logits", size](self._decoder, hidden, chunks)
         reach = max(_reach(order.sampling) for order in orders)
         self.history, tokens = self._programs["draw", size, reach](
             self.history, logits, self._pack(orders, size)

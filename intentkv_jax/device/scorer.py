@@ -28,8 +28,7 @@ class Scorer:
     ) -> None:
         self._limits, self._programs = limits, programs
         self._per_block = SCORE_BLOCK // limits.page_size
-        group = config.num_heads // config.num_kv_heads
-        self._no_memory = np.zeros((limits.heads, group, config.head_dim), np.float32)
+        self._no_memory = np.zeros((limits.heads, config.group, config.head_dim), np.float32)
 
         most = min(limits.heads * limits.max_columns, limits.pool_pages) // self._per_block + limits.heads
         sizes = [most]

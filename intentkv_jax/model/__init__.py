@@ -1,14 +1,14 @@
 """The decoder, and the ways to find, read and store its weights."""
 
 from intentkv_jax.model.config import ModelConfig
-from intentkv_jax.model.decoder import Attend, Decoder
+from intentkv_jax.model.decoder import Decoder, Layer
 from intentkv_jax.model.folder import read_config, read_generation_config
 from intentkv_jax.model.hub import find_model
 from intentkv_jax.model.loading import convert, load_decoder
 
 __all__ = [
-    "Attend",
     "Decoder",
+    "Layer",
     "ModelConfig",
     "convert",
     "find_model",

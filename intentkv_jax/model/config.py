@@ -45,6 +45,11 @@ class ModelConfig:
         if self.head_dim % 2:
             raise ModelError(f"RoPE needs an even head_dim, not {self.head_dim}.")
 
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.num_heads // self.num_kv_heads
+
     @classmethod
     def from_dict(
         cls, hf_config: Fields, *, yarn_factor: float | None = None, yarn_original_length: int | None = None

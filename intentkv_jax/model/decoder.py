@@ -1,12 +1,14 @@
 """The Qwen and Llama decoder over one flat batch of tokens. The caller supplies attention."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+# Linen, because `flax.nnx` (0.12.12) cannot be imported beside jax 0.12.2.
+from flax import linen as nn
+from flax import struct, traverse_util
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
@@ -16,8 +18,6 @@ from intentkv_jax.model.rope import Rotation, rotate
 type Queries = Float[Array, "tokens heads dim"]
 type Rows = Float[Array, "tokens kv_heads dim"]
 type Hidden = Float[Array, "tokens hidden"]
-type Attend[Carry] = Callable[[Carry, int, Queries, Rows, Rows], tuple[Queries, Carry]]
-"""(carry, layer, queries, keys, values) -> (output, carry). Queries and keys are rotated, but not scaled."""
 type Weights = Mapping[str, Float[Array, "..."]]
 
 
@@ -57,41 +57,32 @@ def _project(
     return jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())), precision, preferred_element_type=dtype)
 
 
-class Linear(nnx.Module):
-    def __init__(self, weights: Weights, name: str) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.bias = nnx.Param(weights[f"{name}.bias"]) if f"{name}.bias" in weights else None
+class Linear(nn.Module):
+    """Like every module here, it reads loaded weights and has no initialiser."""
 
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
-        y = _project(x, self.weight[...], x.dtype)
-        return y if self.bias is None else y + self.bias[...][None, :]
+        y = _project(x, self.get_variable("params", "weight"), x.dtype)
+        return y + self.get_variable("params", "bias")[None] if self.has_variable("params", "bias") else y
 
 
-class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, eps: float) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.eps = eps
+class RMSNorm(nn.Module):
+    eps: float
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        wide = x.astype(jnp.float32)
+        wide, weight = x.astype(jnp.float32), self.get_variable("params", "weight")
         unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return (unit * jnp.broadcast_to(self.weight[...].astype(jnp.float32), x.shape)).astype(x.dtype)
+        return (unit * jnp.broadcast_to(weight.astype(jnp.float32), x.shape)).astype(x.dtype)
 
 
-class Layer(nnx.Module):
-    """One block, in two halves: before attention and after it."""
+class Block(nn.Module):
+    """One layer, in two halves: before attention and after it."""
 
-    def __init__(self, config: ModelConfig, weights: Weights, name: str) -> None:
-        self.config = config
-        self.attention_norm = RMSNorm(weights, f"{name}.attention_norm", config.norm_eps)
-        self.qkv = Linear(weights, f"{name}.qkv")
-        if config.qk_norm:
-            self.q_norm = RMSNorm(weights, f"{name}.q_norm", config.norm_eps)
-            self.k_norm = RMSNorm(weights, f"{name}.k_norm", config.norm_eps)
-        self.output = Linear(weights, f"{name}.output")
-        self.mlp_norm = RMSNorm(weights, f"{name}.mlp_norm", config.norm_eps)
-        self.gate_up = Linear(weights, f"{name}.gate_up")
-        self.down = Linear(weights, f"{name}.down")
+    config: ModelConfig
+
+    def setup(self) -> None:
+        self.qkv, self.output, self.gate_up, self.down = (Linear() for _ in range(4))
+        norms = (RMSNorm(self.config.norm_eps) for _ in range(4))
+        self.attention_norm, self.q_norm, self.k_norm, self.mlp_norm = norms
 
     def before_attention(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Rows, Rows]:
         config = self.config
@@ -107,14 +98,38 @@ class Layer(nnx.Module):
         return x + self.down(jax.nn.silu(gate) * up)
 
 
-class Decoder(nnx.Module):
-    def __init__(self, config: ModelConfig, weights: Weights) -> None:
+class Layer(struct.PyTreeNode):
+    """A block with its weights."""
+
+    config: ModelConfig = struct.field(pytree_node=False)
+    params: dict[str, Any]
+
+    def before_attention(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Rows, Rows]:
+        """Queries and keys are rotated, but not scaled."""
+        return Block(self.config).bind({"params": self.params}).before_attention(x, rotation)
+
+    def after_attention(self, x: Hidden, attended: Queries) -> Hidden:
+        return Block(self.config).bind({"params": self.params}).after_attention(x, attended)
+
+
+class Decoder(struct.PyTreeNode):
+    """A pytree of weights. A pass is `embed`, each layer's two halves around attention, then `finish`.
+
+    Layers are kept apart, because a scan over stacked weights copies each layer's weights out on every step.
+    """
+
+    config: ModelConfig = struct.field(pytree_node=False)
+    embedding: Float[Array, "vocab hidden"]
+    layers: tuple[Layer, ...]
+    norm: dict[str, Array]
+    head: Float[Array, "vocab hidden"] | None
+
+    @classmethod
+    def from_weights(cls, config: ModelConfig, weights: Weights) -> Self:
         """`weights` holds the arrays that `weight_shapes` lists, all of one dtype."""
-        self.config = config
-        self.embedding = nnx.Param(weights["embedding"])
-        self.layers = nnx.List([Layer(config, weights, f"layers.{i}") for i in range(config.num_layers)])
-        self.norm = RMSNorm(weights, "norm", config.norm_eps)
-        self.head = None if config.tied_embeddings else nnx.Param(weights["head"])
+        tree = traverse_util.unflatten_dict(dict(weights), sep=".")
+        layers = tuple(Layer(config, tree["layers"][str(index)]) for index in range(config.num_layers))
+        return cls(config, tree["embedding"], layers, tree["norm"], tree.get("head"))
 
     @classmethod
     def random(cls, config: ModelConfig, dtype: DTypeLike, seed: int = 0) -> Self:
@@ -125,26 +140,20 @@ class Decoder(nnx.Module):
                 weights[name] = _random_matrix(key, index, shape, jnp.dtype(dtype))
             else:
                 weights[name] = jnp.full(shape, 0 if name.endswith(".bias") else 1, dtype)
-        return cls(config, weights)
+        return cls.from_weights(config, weights)
 
-    def __call__[Carry](
-        self,
-        tokens: Int[Array, " tokens"],
-        positions: Int[Array, " tokens"],
-        attend: Attend[Carry],
-        carry: Carry,
-    ) -> tuple[Hidden, Carry]:
-        """The hidden states after the final norm, and `carry` as the last layer's `attend` left it."""
-        rotation = self.config.rope.rotation(positions, self.config.head_dim)
-        x = self.embedding[...][tokens]
-        # Unrolled, because a scan over stacked weights copies each layer's weights out on every step.
-        for index, layer in enumerate(self.layers):
-            attended, carry = attend(carry, index, *layer.before_attention(x, rotation))
-            x = layer.after_attention(x, attended)
-        return self.norm(x), carry
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.embedding.dtype
+
+    def embed(self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"]) -> tuple[Hidden, Rotation]:
+        return self.embedding[tokens], self.config.rope.rotation(positions, self.config.head_dim)
+
+    def finish(self, x: Hidden) -> Hidden:
+        return RMSNorm(self.config.norm_eps).bind({"params": self.norm})(x)
 
     def logits(self, hidden: Hidden) -> Float32[Array, "tokens vocab"]:
-        head = (self.embedding if self.head is None else self.head)[...]
+        head = self.embedding if self.head is None else self.head
         return _project(hidden.astype(head.dtype), head, jnp.float32)
 
 

@@ -31,7 +31,7 @@ def load_decoder(folder: str | Path, config: ModelConfig, dtype: DTypeLike) -> D
         # One transfer overlaps the next read. Any more would pile up in host memory.
         jax.block_until_ready(previous)
         previous = weights[name] = jax.device_put(stored).astype(dtype)
-    return Decoder(config, jax.block_until_ready(weights))
+    return Decoder.from_weights(config, jax.block_until_ready(weights))
 
 
 def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None = None) -> Path:

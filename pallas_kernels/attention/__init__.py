@@ -11,7 +11,7 @@ from pallas_kernels.attention.work import Segments, Tiling, Work, merge, plan
 from pallas_kernels.backend import Backend
 from pallas_kernels.pages import Pool
 
-__all__ = ["Segments", "paged_attention", "plan_attention"]
+__all__ = ["Segments", "Work", "paged_attention", "plan_attention"]
 
 
 def _tilings(tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Tiling, ...]:

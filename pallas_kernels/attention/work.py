@@ -78,7 +78,7 @@ def _owners(counts: Int[Array, " owners"], size: int) -> tuple[Int[Array, " size
     """
     ends = jnp.cumsum(counts)
     places = jnp.arange(size)
-    owner = jnp.minimum(jnp.searchsorted(ends, places, side="right", method="scan_unrolled"), len(counts) - 1)
+    owner = jnp.minimum(jnp.searchsorted(ends, places, side="right", method="compare_all"), len(counts) - 1)
     return owner, places - (ends - counts)[owner]
 
 

@@ -5,7 +5,6 @@ import json
 import jax
 import numpy as np
 import torch
-from flax import nnx
 from transformers import AutoModelForCausalLM
 
 from intentkv_jax.model import load_decoder, read_config
@@ -13,17 +12,22 @@ from intentkv_jax.model import load_decoder, read_config
 TOKENS = np.random.default_rng(0).integers(0, 256, 48)
 
 
-def dense_attention(carry, layer, q, k, v):
+def dense_attention(q, k, v):
     q, k, v = (x.astype("float32") for x in (q, k, v))
     with jax.default_matmul_precision("highest"):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True), carry
+        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
 
 
-@jax.jit(static_argnums=0)
-def forward(graph, state, tokens, positions):
-    decoder = nnx.merge(graph, state)
-    hidden, _ = decoder(tokens, positions, dense_attention, None)
-    return decoder.logits(hidden)
+@jax.jit
+def run_layer(layer, x, rotation):
+    return layer.after_attention(x, dense_attention(*layer.before_attention(x, rotation)))
+
+
+def forward(decoder, tokens, positions):
+    x, rotation = decoder.embed(tokens, positions)
+    for layer in decoder.layers:
+        x = run_layer(layer, x, rotation)
+    return decoder.logits(decoder.finish(x))
 
 
 def load(folder, dtype="float32"):
@@ -31,7 +35,7 @@ def load(folder, dtype="float32"):
 
 
 def logits(decoder, tokens=TOKENS):
-    return np.asarray(forward(*nnx.split(decoder), tokens, np.arange(len(tokens))))
+    return np.asarray(forward(decoder, tokens, np.arange(len(tokens))))
 
 
 def reference_logits(folder, tokens=TOKENS):

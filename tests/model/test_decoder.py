@@ -2,7 +2,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from transformers import AutoTokenizer
 
 from intentkv_jax.model import Decoder, ModelConfig, find_model, read_config
@@ -45,21 +44,6 @@ def test_half_precision_stays_close_and_gives_float32_logits(tmp_path, dtype):
     assert np.abs(half - logits(load(folder))).mean() < 0.1
 
 
-def test_attend_sees_each_layer_in_order_and_threads_its_carry():
-    def attend(seen, layer, q, k, v):
-        assert layer == len(seen)
-        return q, [*seen, (q, k, v)]
-
-    def run():
-        decoder = Decoder.random(ModelConfig.from_dict(tiny_config()), jnp.bfloat16, 0)
-        return decoder(jnp.arange(5), jnp.arange(5), attend, [])
-
-    hidden, seen = jax.eval_shape(run)
-    assert [[x.shape for x in layer] for layer in seen] == [[(5, 4, 16), (5, 2, 16), (5, 2, 16)]] * 2
-    assert all(x.dtype == jnp.bfloat16 for layer in seen for x in layer)
-    assert (hidden.shape, hidden.dtype) == ((5, 64), jnp.bfloat16)
-
-
 def test_random_weights_follow_the_seed_and_keep_logits_near_unit_size():
     config = ModelConfig.from_dict(tiny_config("qwen2"))
     first, again, other = (Decoder.random(config, "float32", seed) for seed in (0, 0, 1))
@@ -70,13 +54,13 @@ def test_random_weights_follow_the_seed_and_keep_logits_near_unit_size():
 
 def test_qwen3_8b_has_its_published_size_without_any_weights(data):
     config = read_config(data / "qwen" / "Qwen3-8B")
-    decoder = nnx.eval_shape(lambda: Decoder.random(config, jnp.bfloat16, 0))
+    decoder = jax.eval_shape(lambda: Decoder.random(config, jnp.bfloat16, 0))
     assert sum(leaf.size for leaf in jax.tree.leaves(decoder)) == 8_190_735_360
 
 
 def test_a_gpu_program_has_full_precision_and_one_rotation():
-    decoder = nnx.eval_shape(lambda: Decoder.random(ModelConfig.from_dict(tiny_config()), "float32", 0))
-    text = forward.trace(*nnx.split(decoder), TOKENS, TOKENS).lower(lowering_platforms=("cuda",)).as_text()
+    decoder = jax.eval_shape(lambda: Decoder.random(ModelConfig.from_dict(tiny_config()), "float32", 0))
+    text = jax.jit(forward).trace(decoder, TOKENS, TOKENS).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products
     assert all("HIGHEST" in line for line in products)
@@ -86,8 +70,8 @@ def test_a_gpu_program_has_full_precision_and_one_rotation():
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_a_tied_embedding_is_stored_once_and_never_copied(tokens):
     config = ModelConfig.from_dict(tiny_config(tie_word_embeddings=True, vocab_size=20_000))
-    decoder = nnx.eval_shape(lambda: Decoder.random(config, "float32", 0))
+    decoder = jax.eval_shape(lambda: Decoder.random(config, "float32", 0))
     assert [leaf.shape for leaf in jax.tree.leaves(decoder)].count((20_000, 64)) == 1
-    program = forward.lower(*nnx.split(decoder), TOKENS[:tokens], TOKENS[:tokens]).compile()
+    program = jax.jit(forward).lower(decoder, TOKENS[:tokens], TOKENS[:tokens]).compile()
     if jax.default_backend() == "cpu":  # An accelerator adds its own workspace.
         assert program.memory_analysis().temp_size_in_bytes < 20_000 * 64 * 4 / 2

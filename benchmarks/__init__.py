@@ -1,0 +1,1 @@
+"""Benchmarks. Each drives the same `Engine` that users call."""
