@@ -1,6 +1,7 @@
 """Replay generated tool sessions on a small model, with a full cache and with a pruned one."""
 
 import argparse
+import logging
 import time
 from dataclasses import asdict, dataclass
 from itertools import takewhile
@@ -18,6 +19,8 @@ from serve.progress import progress
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
+
+log = logging.getLogger("intentkv")
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BUDGET = 256
@@ -43,6 +46,8 @@ def run(args: argparse.Namespace) -> int:
     settings = Settings(budget=args.budget, kv_memory=KV_MEMORY, max_sequences=SESSIONS)
     sessions = [generate_session(seed, questions=QUESTIONS) for seed in range(SESSIONS)]
     with load_engine(args.model, settings) as engine:
+        log.info("Compiling. The next run reuses these programs.")
+        engine.warm_up()
         # A budget as long as the context never evicts.
         full = replay(engine, sessions, "full cache", engine.settings.max_model_len)
         pruned = replay(engine, sessions, "pruned", args.budget)
@@ -50,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"\n{args.model} answered {len(full.replies)} turns of {SESSIONS} generated tool sessions, "
         f"up to {longest:,} tokens long.\nThe pruned cache ({settings.policy}) keeps the system prompt, "
-        f"the current input and {args.budget} rows of history.\n\n{compare(full, pruned)}"
+        f"the current input and {args.budget} rows of history.\n"
+        f"Replies are greedy, and cut at {REPLY_TOKENS} tokens. Turns that fit the budget lose nothing.\n\n"
+        f"{compare(full, pruned)}"
     )
     return 0
 
