@@ -64,7 +64,11 @@ def random_engine(shape: str, policy: str | Policy, **settings: Any) -> Engine:
     own = None if isinstance(policy, str) else policy
     settings |= {} if own else {"policy": policy}
     return Engine(
-        *_model(shape), Settings(**settings), name=f"{shape} (random weights)", generation_config=QWEN3_SAMPLING, policy=own
+        *_model(shape),
+        Settings(**settings),
+        name=f"{shape} (random weights)",
+        generation_config=QWEN3_SAMPLING,
+        policy=own,
     )
 
 

@@ -9,13 +9,16 @@ import asyncio
 import itertools
 import json
 import time
-from collections.abc import Iterator
+
+import numpy as np
 
 from benchmarks.random_qwen import SHAPES, Transcript, Uneven, random_engine
 from intentkv_jax import Engine
 
 SYSTEM, TURNS, INPUT, OUTPUT = 1000, 20, 2600, 500
 CONTEXT = 65536
+SETTLE = 4
+"""Seconds before the count starts."""
 FILL = 0.95
 """The share of the pool that the sessions hold on average. The rest absorbs their peaks."""
 
@@ -27,41 +30,50 @@ def sessions_that_fit(engine: Engine, budget: int) -> int:
     return min(max(int(FILL * rows / (history + INPUT + OUTPUT / 2)), 1), limits.max_sequences)
 
 
-async def _agent(engine: Engine, budget: int, turn: int, lived: int, seeds: Iterator[int], ends: list[float]) -> None:
-    """Run sessions for ever. The first starts at `turn`, with `lived` turns of history."""
-    while True:
-        transcript = Transcript(engine, SYSTEM, next(seeds))
-        for _ in range(lived):
-            transcript.ask(INPUT)
-            transcript.extend(transcript.words(OUTPUT))
-        for _ in range(turn, TURNS):
-            reply = await engine.agenerate(transcript.ask(INPUT), max_tokens=OUTPUT, ignore_eos=True, kv_budget=budget)
-            transcript.extend(reply.token_ids)
-            ends.append(time.perf_counter())
-        turn = lived = 0
+def _session(engine: Engine, seed: int, turns: int) -> Transcript:
+    """A session with `turns` finished turns, and the next one's input."""
+    transcript = Transcript(engine, SYSTEM, seed)
+    for _ in range(turns):
+        transcript.ask(INPUT)
+        transcript.extend(transcript.words(OUTPUT))
+    transcript.ask(INPUT)
+    return transcript
 
 
 async def measure(engine: Engine, budget: int, seconds: float, short: bool, sessions: int | None = None) -> dict:
     sessions = sessions or sessions_that_fit(engine, budget)
+    seeds = itertools.count(budget * 10**6)
+
+    async def agent(transcript: Transcript, turn: int, length: int) -> None:
+        while True:
+            reply = await engine.agenerate(transcript.tokens, max_tokens=length, ignore_eos=True, kv_budget=budget)
+            turn, length = (turn + 1) % TURNS, OUTPUT
+            if turn:
+                transcript.extend(reply.token_ids)
+                transcript.ask(INPUT)
+            else:
+                transcript = _session(engine, next(seeds), 0)
+
+    turns = [index * TURNS // sessions for index in range(sessions)]
     # Past the budget, more history changes a session's positions but not its live rows.
     most = budget // (INPUT + OUTPUT) + 1 if short else TURNS
-    seeds = itertools.count(budget * 10**6)
-    ends: list[list[float]] = [[] for _ in range(sessions)]
-    agents = []
+    transcripts = [_session(engine, next(seeds), min(turn, most)) for turn in turns]
+    await engine.agenerate_many([transcript.tokens for transcript in transcripts[::-1]], max_tokens=1, kv_budget=budget)
+    # The first replies are cut short, so that the sessions are spread within a turn too.
+    lengths = np.random.default_rng(0).permutation(np.linspace(OUTPUT, 1, sessions, dtype=int)).tolist()
+    agents = [asyncio.create_task(agent(*start)) for start in zip(transcripts, turns, lengths, strict=True)]
     try:
-        for index in range(sessions):
-            turn = index * TURNS // sessions
-            agents.append(asyncio.create_task(_agent(engine, budget, turn, min(turn, most), seeds, ends[index])))
-        while not all(ends):
-            for failed in (await asyncio.wait(agents, timeout=0.1))[0]:
-                failed.result()
+        await asyncio.wait(agents, timeout=SETTLE)
         before, start = engine.stats(), time.perf_counter()
         await asyncio.sleep(seconds)
         after, elapsed = engine.stats(), time.perf_counter() - start
     finally:
-        for agent in agents:
-            agent.cancel()
+        for task in agents:
+            task.cancel()
         await asyncio.wait(agents)
+    for task in agents:
+        if not task.cancelled():
+            task.result()
     gained = {name: value - getattr(before, name) for name, value in vars(after).items()}
     return {
         "policy": engine.policy.name,
@@ -84,7 +96,9 @@ def main() -> None:
     parser.add_argument("--budget", nargs="+", default=["8192", "2048", "full"], help="rows, or `full`")
     parser.add_argument("--kv-memory", type=float, default=55e9, help="bytes")
     parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--short", action="store_true", help="start sessions with only the history that fills their budget")
+    parser.add_argument(
+        "--short", action="store_true", help="start sessions with only the history that fills their budget"
+    )
     args = parser.parse_args()
     for name in args.budget:
         budget = CONTEXT if name == "full" else int(name)

@@ -53,9 +53,7 @@ def run_sql(query: str) -> str:
     with closing(sqlite3.connect(":memory:")) as database:
         database.execute(SCHEMA)
         database.executemany("INSERT INTO orders VALUES (?, ?, ?, ?)", ORDERS)
-        database.set_authorizer(
-            lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY
-        )
+        database.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
         database.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, 10_000)
         database.set_progress_handler(lambda: 1, 100_000)  # Its first call stops the query.
         return json.dumps(database.execute(query).fetchmany(20), default=repr)[:2000]
@@ -73,18 +71,14 @@ def call_tool(name: str, arguments: str) -> str:
             return "Error: the only tool is run_sql, and it takes a string named query."
 
 
-async def rollout(
-    engine: Engine, question: str, seed: int, max_turns: int, max_tokens: int
-) -> dict[str, Any]:
+async def rollout(engine: Engine, question: str, seed: int, max_turns: int, max_tokens: int) -> dict[str, Any]:
     messages: list[dict[str, Any]] = [
         {"role": "system", "content": SYSTEM},
         {"role": "user", "content": question},
     ]
     answer = ""
     for turn in range(max_turns):
-        reply = await engine.agenerate(
-            messages, tools=TOOLS, max_tokens=max_tokens, seed=seed * max_turns + turn
-        )
+        reply = await engine.agenerate(messages, tools=TOOLS, max_tokens=max_tokens, seed=seed * max_turns + turn)
         messages.append(reply.message)
         if not reply.tool_calls:
             answer = reply.content
@@ -97,11 +91,7 @@ async def rollout(
 
 
 async def rollouts(engine: Engine, samples: int, max_turns: int, max_tokens: int) -> list[dict[str, Any]]:
-    loops = [
-        rollout(engine, question, seed, max_turns, max_tokens)
-        for question in TASKS
-        for seed in range(samples)
-    ]
+    loops = [rollout(engine, question, seed, max_turns, max_tokens) for question in TASKS for seed in range(samples)]
     return await asyncio.gather(*loops)
 
 

@@ -25,9 +25,7 @@ def as_request(prompt: Prompt, options: Mapping[str, Any]) -> Request:
     if isinstance(prompt, str):
         return Request(text=prompt, **options)
     if not isinstance(prompt, Sequence | np.ndarray):
-        raise RequestError(
-            f"A prompt is a Request, messages, token ids or text, not {type(prompt).__name__}."
-        )
+        raise RequestError(f"A prompt is a Request, messages, token ids or text, not {type(prompt).__name__}.")
     field = "messages" if len(prompt) and isinstance(prompt[0], Mapping) else "token_ids"
     return Request(**{field: prompt, **options})
 
@@ -39,9 +37,7 @@ class Client(ABC):
     """
 
     @abstractmethod
-    def _start(
-        self, request: Request, on_delta: Callable[[Delta], object] | None = None
-    ) -> Future[Reply]: ...
+    def _start(self, request: Request, on_delta: Callable[[Delta], object] | None = None) -> Future[Reply]: ...
 
     def submit(self, prompt: Prompt, **options: Any) -> Future[Reply]:
         """Start a request, or refuse it at once. Cancelling the future stops it."""
@@ -81,9 +77,7 @@ class Client(ABC):
                 yield delta
 
     @contextlib.contextmanager
-    def _submitted(
-        self, prompts: Iterable[Prompt], options: Mapping[str, Any]
-    ) -> Iterator[list[Future[Reply]]]:
+    def _submitted(self, prompts: Iterable[Prompt], options: Mapping[str, Any]) -> Iterator[list[Future[Reply]]]:
         futures: list[Future[Reply]] = []
         try:
             futures.extend(self.submit(prompt, **options) for prompt in prompts)

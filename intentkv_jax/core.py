@@ -12,9 +12,9 @@ from intentkv_jax.device.programs import Programs
 from intentkv_jax.device.runner import Runner
 from intentkv_jax.device.sampler import Drawn, Order, Sampler
 from intentkv_jax.device.scorer import Scorer
-from intentkv_jax.model import Decoder
 from intentkv_jax.errors import RequestError
 from intentkv_jax.generation import Generation
+from intentkv_jax.model import Decoder
 from intentkv_jax.policies import Policy
 from intentkv_jax.reply import Logprob, Usage
 from intentkv_jax.scheduling.limits import Limits
@@ -39,9 +39,7 @@ class _InFlight:
 class Core:
     """Not thread-safe. The device always has the next step's forward pass queued while the host records this one."""
 
-    def __init__(
-        self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend
-    ) -> None:
+    def __init__(self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend) -> None:
         self.stats = Stats(pool_pages=limits.pool_pages, free_pages=limits.pool_pages)
         self.programs = Programs(self.stats, backend.platform)
         self.scheduler = Scheduler(limits, policy.uses_memory, self.stats)
@@ -89,9 +87,7 @@ class Core:
                     self._fail(generation, error)
                     continue
                 wants_logprobs = generation.top_logprobs is not None
-                orders.append(
-                    Order(index, chunk.seat.index, chunk.end, generation.sampling, allowed, wants_logprobs)
-                )
+                orders.append(Order(index, chunk.seat.index, chunk.end, generation.sampling, allowed, wants_logprobs))
                 flight.sampled.append(generation.sequence)
         if orders:
             flight.drawn = self._sampler.sample(flight.outputs.last_hidden, orders)
@@ -118,8 +114,8 @@ class Core:
             if total is not None:
                 seat.memory = seat.memory.add(end, np.array(total))
             if seat.next_boundary and end == seat.next_boundary.position:
-                if prune := sessions.arrive(seat):
-                    self._scoring.append((prune, self._scorer.start(self.runner.cache, prune)))
+                if due := sessions.arrive(seat):
+                    self._scoring.append((due, self._scorer.start(self.runner.cache, due)))
             elif end == seat.sequence.prompt_length:
                 sessions.end_prefill(seat)
 
@@ -134,9 +130,7 @@ class Core:
                 logprob = Logprob(tokens[row], chosen, tuple(zip(ids[:count], values[:count], strict=True)))
             try:
                 if tokens[row] < 0:
-                    raise RequestError(
-                        "The model's logits are not finite. Try a wider dtype.", code="not_finite"
-                    )
+                    raise RequestError("The model's logits are not finite. Try a wider dtype.", code="not_finite")
                 if reason := generation.accept(tokens[row], logprob):
                     self._finish(generation, reason)
             except RequestError as error:
@@ -154,9 +148,7 @@ class Core:
             completion_tokens=sequence.length - sequence.prompt_length,
             cached_tokens=sequence.cached_tokens or 0,
             peak_kv_bytes=sequence.peak_pages * limits.page_bytes,
-            full_kv_bytes=limits.columns(seat.position if seat else sequence.length)
-            * limits.heads
-            * limits.page_bytes,
+            full_kv_bytes=limits.columns(seat.position if seat else sequence.length) * limits.heads * limits.page_bytes,
         )
         stats.requests += 1
         for name, value in vars(usage).items():

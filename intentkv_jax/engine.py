@@ -85,7 +85,7 @@ class Engine(Client):
         """Load a hub name or a folder. The keywords are those of `Settings`; `policy` may also be a `Policy`."""
         policy = fields.pop("policy") if isinstance(fields.get("policy"), Policy) else None
         settings = Settings(**fields)
-        folder = find_model(model)
+        folder = find_model(os.fspath(model))
         config = read_config(
             folder, yarn_factor=settings.yarn_factor, yarn_original_length=settings.yarn_original_length
         )
@@ -93,17 +93,13 @@ class Engine(Client):
         sizing.claim_gpu_memory()
         chat, generation_config = Chat.from_folder(folder), read_generation_config(folder)
         decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype))
-        return cls(
-            decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy
-        )
+        return cls(decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy)
 
     def encode(self, prompt: Prompt, **options: Any) -> Tokens:
         """The token ids that a prompt runs as."""
         request = as_request(prompt, options)
         vocab = self.config.vocab_size
-        bad_ids = RequestError(
-            f"Token ids must be a flat list of integers from 0 to {vocab - 1}.", param="token_ids"
-        )
+        bad_ids = RequestError(f"Token ids must be a flat list of integers from 0 to {vocab - 1}.", param="token_ids")
         ids = self.chat.encode(request) if request.token_ids is None else request.token_ids
         try:
             ids = np.asarray(ids)
@@ -139,9 +135,7 @@ class Engine(Client):
         sequence = Sequence(
             prompt,
             find_layout(prompt, self.chat.markers),
-            root=chain(
-                *(part.encode(errors="surrogatepass") for part in (self.name, repr(self.policy), *salt))
-            ),
+            root=chain(*(part.encode(errors="surrogatepass") for part in (self.name, repr(self.policy), *salt))),
             budget=budget,
             max_tokens=request.max_tokens,
             limits=limits,

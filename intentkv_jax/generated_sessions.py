@@ -17,9 +17,7 @@ class Session:
 
     def prompts(self) -> list[list[Message]]:
         """The history before each assistant turn."""
-        return [
-            self.messages[:at] for at, message in enumerate(self.messages) if message["role"] == "assistant"
-        ]
+        return [self.messages[:at] for at, message in enumerate(self.messages) if message["role"] == "assistant"]
 
 
 @dataclass(frozen=True)

@@ -38,9 +38,7 @@ class Generation:
         if self.grammar and not ended:
             self.grammar.accept(token)
         text = Delta() if ended else self.reader.feed(token)
-        self._emit(
-            Delta(text.content, text.reasoning, text.tool_calls, (token,), (logprob,) if logprob else ())
-        )
+        self._emit(Delta(text.content, text.reasoning, text.tool_calls, (token,), (logprob,) if logprob else ()))
         if ended or self.reader.stopped:
             return "stop"
         return "length" if self.sequence.length == self.sequence.max_length else None

@@ -13,7 +13,7 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 
 # name: (type, lowest, highest)
-_RANGES: dict[str, tuple[type, float, float]] = {
+_RANGES: dict[str, tuple[Any, float, float]] = {
     "max_tokens": (Integral, 1, math.inf),
     "temperature": (Real, 0, 100),
     "top_p": (Real, 0, 1),

@@ -24,7 +24,7 @@ class Sampling:
     @classmethod
     def of_model(cls, generation_config: Mapping[str, Any]) -> Self:
         """As in transformers, a model whose file does not set `do_sample` decodes greedily."""
-        given = {name: generation_config.get(name) for name in _FIELDS if name != "seed"}
+        given: dict[str, Any] = {name: generation_config.get(name) for name in _FIELDS if name != "seed"}
         if not generation_config.get("do_sample"):
             given["temperature"] = 0.0
         try:
@@ -36,9 +36,7 @@ class Sampling:
         return replace(self, seed=secrets.randbits(64))._with(request)
 
     def _with(self, request: Request) -> Self:
-        return replace(
-            self, **{name: value for name in _FIELDS if (value := getattr(request, name)) is not None}
-        )
+        return replace(self, **{name: value for name in _FIELDS if (value := getattr(request, name)) is not None})
 
     @property
     def penalises(self) -> bool:

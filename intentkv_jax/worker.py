@@ -22,9 +22,7 @@ class Worker:
     """Runs jobs between steps. Once it stops, for any reason, every request fails instead of hanging."""
 
     def __init__(self, core: Core) -> None:
-        self._jobs: queue.SimpleQueue[tuple[Callable[[Core], object], Future | None] | None] = (
-            queue.SimpleQueue()
-        )
+        self._jobs: queue.SimpleQueue[tuple[Callable[[Core], object], Future | None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._stopped: str | None = None
         self._thread = threading.Thread(target=self._run, args=(core,), name="intentkv", daemon=True)

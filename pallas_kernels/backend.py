@@ -59,6 +59,4 @@ class Backend:
             "scoring": self.matmul_path(pool),
             "gather": self.gather_path(pool),
         }
-        return {
-            name: path + " (interpreted)" * (self.interpret and path != "xla") for name, path in paths.items()
-        }
+        return {name: path + " (interpreted)" * (self.interpret and path != "xla") for name, path in paths.items()}

@@ -9,7 +9,8 @@ from jax.typing import DTypeLike
 
 def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Shared memory for a 16-bit matrix, in the tiled and swizzled layout that wgmma reads."""
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)))
+    transforms = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def launch(body: Callable[..., None], programs: int, out: Any, scratch: list[Any], interpret: bool) -> Any:

@@ -31,9 +31,7 @@ def in_chunks(ids: Int[Array, " n"], width: int) -> Int[Array, "chunks 1 width"]
     return jnp.pad(ids, (0, -len(ids) % width), constant_values=SENTINEL).reshape(-1, 1, width)
 
 
-def repeat(
-    start: Array | int, stop: Array | int, action: Callable[[Array], None], unroll: bool = False
-) -> None:
+def repeat(start: Array | int, stop: Array | int, action: Callable[[Array], None], unroll: bool = False) -> None:
     lax.fori_loop(start, stop, lambda index, _: action(index), None, unroll=unroll)
 
 

@@ -100,11 +100,7 @@ class PrefixCache:
         filed = self._by_key.setdefault(snapshot.key, [])
         at = bisect.bisect_left(filed, snapshot.tail, key=_tail)
         following = filed[at] if at < len(filed) else None
-        if (
-            following
-            and following.tail.startswith(snapshot.tail)
-            and following.is_system >= snapshot.is_system
-        ):
+        if following and following.tail.startswith(snapshot.tail) and following.is_system >= snapshot.is_system:
             self._allocator.release(snapshot.slots.pages())
             self.touch(following, Standing.CURRENT)
             return

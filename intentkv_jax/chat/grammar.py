@@ -50,9 +50,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(
-                f"The reply cannot be kept to its schema: {_summary(self._matcher.get_error())}"
-            )
+            raise RequestError(f"The reply cannot be kept to its schema: {_summary(self._matcher.get_error())}")
 
 
 class GrammarCompiler:
@@ -62,9 +60,7 @@ class GrammarCompiler:
         self._tokenizer: Any = None
         self._lock = threading.Lock()
 
-    def compile(
-        self, options: ReplyOptions, thinking: Thinking, eos_ids: Iterable[int], vocab_size: int
-    ) -> Grammar:
+    def compile(self, options: ReplyOptions, thinking: Thinking, eos_ids: Iterable[int], vocab_size: int) -> Grammar:
         from llguidance import LLMatcher
 
         rules = json_rules(options)
@@ -88,9 +84,7 @@ class GrammarCompiler:
                 try:
                     self._tokenizer = LLTokenizer(source, eos_token=self._eos_id)
                 except ValueError as error:
-                    raise RequestError(
-                        f"This model's tokenizer does not support grammars: {error}"
-                    ) from error
+                    raise RequestError(f"This model's tokenizer does not support grammars: {error}") from error
             return self._tokenizer
 
 

@@ -45,8 +45,7 @@ def _message(given: Any, place: str, keep_argument_text: bool) -> Message:
         if role != "assistant":
             refuse(f"{place}.tool_calls", "is allowed only in an assistant message")
         message["tool_calls"] = [
-            _call(call, f"{place}.tool_calls[{index}]", keep_argument_text)
-            for index, call in enumerate(calls)
+            _call(call, f"{place}.tool_calls[{index}]", keep_argument_text) for index, call in enumerate(calls)
         ]
     return message
 
@@ -60,9 +59,7 @@ def _text(content: Any, place: str) -> str:
     for index, part in enumerate(content):
         kind = expect(part, dict, f"{place}[{index}]").get("type")
         if kind not in ("text", "refusal"):
-            refuse(
-                f"{place}[{index}].type", f"must be 'text', not {describe(kind)}: the model reads only text"
-            )
+            refuse(f"{place}[{index}].type", f"must be 'text', not {describe(kind)}: the model reads only text")
         texts.append(expect(part.get(kind), str, f"{place}[{index}].{kind}"))
     return "\n".join(texts)
 

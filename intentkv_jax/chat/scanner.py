@@ -22,9 +22,7 @@ class Scanner:
             while start < end and not self._begins_target(text[start:end]):
                 start += 1
             if text.endswith(self._targets, start, end):
-                found = max(
-                    (target for target in self._targets if text.endswith(target, start, end)), key=len
-                )
+                found = max((target for target in self._targets if text.endswith(target, start, end)), key=len)
                 self._held = ""
                 return text[: end - len(found)], found, text[end:]
         self._held = text[start:]

@@ -13,9 +13,7 @@ class Vocabulary:
 
         self._backend = backend
         self._added = dict(sorted(backend.get_added_tokens_decoder().items()))
-        self.size: int = max(
-            backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1
-        )
+        self.size: int = max(backend.get_vocab_size(with_added_tokens=False), max(self._added, default=-1) + 1)
         self.added_ids: dict[str, int] = {token.content: index for index, token in self._added.items()}
         self.special_ids = frozenset(
             index for index, token in self._added.items() if token.special and token.content not in tags.ALL

@@ -49,7 +49,8 @@ def top(logits: Float[Array, "rows vocab"], k: int) -> tuple[Float[Array, "rows 
     """`lax.top_k`, with one pass over the vocabulary: the best k lie in the k groups with the best maxima."""
     rows, vocab = logits.shape
     if vocab <= k * GROUP:
-        return tuple(jax.lax.top_k(logits, min(k, vocab)))
+        values, ids = jax.lax.top_k(logits, min(k, vocab))
+        return values, ids
     groups = jnp.pad(logits, ((0, 0), (0, -vocab % GROUP)), constant_values=-jnp.inf).reshape(rows, -1, GROUP)
     best = jax.lax.top_k(groups.max(axis=2), k)[1]
     values, at = jax.lax.top_k(jnp.take_along_axis(groups, best[..., None], axis=1).reshape(rows, -1), k)

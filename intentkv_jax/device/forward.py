@@ -72,7 +72,9 @@ def prepare(
         return heads.reshape(len(heads), config.num_layers, -1).swapaxes(0, 1)
 
     def plan_layer(table_offset: Array, rows_before: Array) -> tuple[Work, ...]:
-        return plan_attention(Segments(start, length, table_offset, rows_before), count, config.group, cache.pool, backend)
+        return plan_attention(
+            Segments(start, length, table_offset, rows_before), count, config.group, cache.pool, backend
+        )
 
     offset = (seat[:, None] * limits.heads + jnp.arange(limits.heads)[None]) * limits.table_width
     entry = (offset - batch.evicted)[chunk] + (positions // page_size)[:, None]

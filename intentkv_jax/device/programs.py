@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,6 +10,13 @@ import jax
 
 from intentkv_jax.folders import cache_folder
 from intentkv_jax.stats import Stats
+
+GPU_OPTIONS = {
+    # cuBLAS is as fast at these shapes, and needs no minutes of autotuning.
+    "xla_gpu_enable_triton_gemm": False,
+    # That pass counts the donated pool three times, then recomputes values to save memory that is not short.
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 
 def enable_compile_cache() -> None:
@@ -30,8 +37,7 @@ class Programs:
         self._stats = stats
         self._sources: dict[Hashable, tuple[Any, Any]] = {}
         self._compiled: dict[Hashable, Any] = {}
-        # cuBLAS is as fast at these shapes, and needs no minutes of autotuning.
-        self._options = {"xla_gpu_enable_triton_gemm": False} if platform == "gpu" else {}
+        self._options = GPU_OPTIONS if platform == "gpu" else {}
 
     def define(self, key: Hashable, function: Callable[..., Any], *like: Any, donate: int | None = None) -> None:
         """`like` are arguments of the right shapes. In their place, one function may give them when needed."""
@@ -45,7 +51,7 @@ class Programs:
     def __getitem__(self, key: Hashable) -> jax.stages.Compiled:
         return self.get_all([key])[0]
 
-    def get_all(self, keys: list[Hashable]) -> list[jax.stages.Compiled]:
+    def get_all(self, keys: Sequence[Hashable]) -> list[jax.stages.Compiled]:
         if not all(key in self._compiled for key in keys):
             self.compile(keys)
         return [self._compiled[key] for key in keys]

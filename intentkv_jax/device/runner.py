@@ -45,9 +45,7 @@ class Runner:
         for source, target in step.copies:
             self.cache = self._programs["copy"](self.cache, source, target)
         for seat, slots in step.installs:
-            self._update(
-                self._programs["install"], INSTALL_COLUMNS, self._entries(seat, slots), slots.pages()
-            )
+            self._update(self._programs["install"], INSTALL_COLUMNS, self._entries(seat, slots), slots.pages())
         if step.growth:
             entries = np.concatenate([self._offsets(growth.seat) + growth.ranks for growth in step.growth])
             pages = np.concatenate([growth.pages for growth in step.growth])
@@ -74,14 +72,19 @@ class Runner:
             return programs.trace(("prepare", size)).out_info
 
         programs.define(("prepare", size), forward.prepare, ends, *inputs)
-        programs.define(("run_layer", size), forward.run_layer, lambda: (layers[0], cache, *prepared(), np.int32(0)), donate=1)
+        programs.define(
+            ("run_layer", size),
+            forward.run_layer,
+            lambda: (layers[0], cache, *prepared(), np.int32(0)),
+            donate=1,
+        )
         programs.define(("conclude", size), forward.conclude, lambda: (ends, *prepared(), [q] * len(layers)))
 
     def _forward(self, size: int) -> Callable[..., tuple[PagedCache, Outputs]]:
         if not self._staged:
             return self._programs["forward", size]
         keys = [(stage, size) for stage in Forward._fields]
-        return Forward(*self._programs.get_all(keys))
+        return Forward(*self._programs.get_all(keys)).__call__
 
     def _offsets(self, seat: int) -> Int[np.ndarray, " heads"]:
         limits = self._limits
@@ -113,4 +116,4 @@ class Runner:
             table[:, index] = seat.index, start, length, input_start
             evicted[index] = seat.slots.tail_start - seat.slots.counts
             at += length
-        return Batch(tokens, table, evicted)
+        return Batch(tokens, table, evicted)  # type: ignore[arg-type]

@@ -50,9 +50,7 @@ class Sampler:
         self._sizes = (*(size for size in limits.step_sizes[:2] if size < seats), seats)
         self.history = History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32))
         words = -(-self._vocab // 32)
-        self._anything = {
-            size: jax.device_put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes
-        }
+        self._anything = {size: jax.device_put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes}
 
         def logits(decoder: Decoder, hidden: Array, chunks: Array) -> Array:
             return decoder.logits(hidden[chunks])
@@ -61,18 +59,14 @@ class Sampler:
             return history._replace(counts=history.counts.at[seat].set(counts))
 
         hidden = jax.ShapeDtypeStruct((seats, config.hidden_size), decoder.dtype)
-        programs.define(
-            "counts", set_counts, self.history, np.int32(0), np.zeros(self._vocab, np.uint32), donate=0
-        )
+        programs.define("counts", set_counts, self.history, np.int32(0), np.zeros(self._vocab, np.uint32), donate=0)
         for size in self._sizes:
             indices, scores = np.zeros(size, np.int32), jax.ShapeDtypeStruct((size, self._vocab), jnp.float32)
             programs.define(("logits", size), logits, self._decoder, hidden, indices)
             programs.define(("logprobs", size), partial(log_probabilities, known=known), scores, indices)
             for reach in Reach:
                 function = partial(draw, known=known, reach=reach)
-                programs.define(
-                    ("draw", size, reach), function, self.history, scores, self._pack([], size), donate=0
-                )
+                programs.define(("draw", size, reach), function, self.history, scores, self._pack([], size), donate=0)
 
     def count_tokens(self, seat: Seat) -> None:
         """Give the device what the penalties of a newly seated sequence need."""
@@ -87,9 +81,7 @@ class Sampler:
         chunks[: len(orders)] = [order.chunk for order in orders]
         logits = self._programs["logits", size](self._decoder, hidden, chunks)
         reach = max(_reach(order.sampling) for order in orders)
-        self.history, tokens = self._programs["draw", size, reach](
-            self.history, logits, self._pack(orders, size)
-        )
+        self.history, tokens = self._programs["draw", size, reach](self.history, logits, self._pack(orders, size))
         wanted = any(order.logprobs for order in orders)
         drawn = Drawn(tokens, self._programs["logprobs", size](logits, tokens) if wanted else None)
         for array in jax.tree.leaves(drawn):

@@ -37,14 +37,10 @@ class Scorer:
         self._sizes = tuple(sizes)
 
         def score(cache: PagedCache, pages: Array, logical: Array, head: Array, memory: Array) -> Array:
-            return policy.score(
-                Candidates(cache.pool, pages, logical, head, memory, limits.max_columns, backend)
-            )
+            return policy.score(Candidates(cache.pool, pages, logical, head, memory, limits.max_columns, backend))
 
         for size in self._sizes if policy.evicts else ():
-            pages, head = (
-                jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size, self._per_block), (size,))
-            )
+            pages, head = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size, self._per_block), (size,)))
             programs.define(("score", size), score, cache, pages, pages, head, self._no_memory)
 
     def start(self, cache: PagedCache, prune: Prune) -> Callable[[], Float[np.ndarray, " n"]]:

@@ -39,9 +39,7 @@ class ModelConfig:
 
     def __post_init__(self) -> None:
         if self.num_heads % self.num_kv_heads:
-            raise ModelError(
-                f"{self.num_heads} query heads cannot share {self.num_kv_heads} KV heads evenly."
-            )
+            raise ModelError(f"{self.num_heads} query heads cannot share {self.num_kv_heads} KV heads evenly.")
         if self.head_dim % 2:
             raise ModelError(f"RoPE needs an even head_dim, not {self.head_dim}.")
 
@@ -106,14 +104,10 @@ def _refuse_unsupported(fields: Fields) -> None:
         if not isinstance(full_layers, int) or full_layers < _count(fields, "num_hidden_layers"):
             raise ModelError("Sliding-window attention (use_sliding_window) is not supported.")
     if others := layer_types - {"full_attention"}:
-        raise ModelError(
-            f"Layers of type {', '.join(sorted(others))} are not supported, only full_attention."
-        )
+        raise ModelError(f"Layers of type {', '.join(sorted(others))} are not supported, only full_attention.")
 
 
-def _read_rope(
-    fields: Fields, yarn_factor: float | None, yarn_original_length: int | None
-) -> tuple[Rope, int]:
+def _read_rope(fields: Fields, yarn_factor: float | None, yarn_original_length: int | None) -> tuple[Rope, int]:
     """The rotary embedding and the context that it covers."""
     newer, older = _block(fields, "rope_parameters"), _block(fields, "rope_scaling")
     scaling = older or newer
@@ -156,9 +150,7 @@ def _yarn(scaling: Fields, theta: float, factor: float, original_length: int) ->
     slope = 0.1 * math.log(factor)
     amplitude = 1 + slope
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-        amplitude = (1 + slope * _number(scaling, "mscale")) / (
-            1 + slope * _number(scaling, "mscale_all_dim")
-        )
+        amplitude = (1 + slope * _number(scaling, "mscale")) / (1 + slope * _number(scaling, "mscale_all_dim"))
     rope = YarnRope(
         theta=theta,
         factor=factor,

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+
 # Linen, because `flax.nnx` (0.12.12) cannot be imported beside jax 0.12.2.
 from flax import linen as nn
 from flax import struct, traverse_util
@@ -69,7 +70,8 @@ class RMSNorm(nn.Module):
     eps: float
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        wide, weight = x.astype(jnp.float32), self.get_variable("params", "weight")
+        weight: Array = self.get_variable("params", "weight")
+        wide = x.astype(jnp.float32)
         unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
         return (unit * jnp.broadcast_to(weight.astype(jnp.float32), x.shape)).astype(x.dtype)
 

@@ -32,9 +32,7 @@ def find_model(name_or_folder: str | Path) -> Path:
     try:
         validate_repo_id(name)
     except HFValidationError:
-        raise ModelError(
-            f"There is no folder {name}, and that is not a hub name like Qwen/Qwen3-8B."
-        ) from None
+        raise ModelError(f"There is no folder {name}, and that is not a hub name like Qwen/Qwen3-8B.") from None
     return _cached(name) or _download(name)
 
 
@@ -44,9 +42,7 @@ def _cached(name: str) -> Path | None:
         return None
     folder = Path(config).parent
     # Other programs share the cache, and may have fetched only the tokenizer or only the weights.
-    has_vocabulary = any(
-        (folder / file).is_file() for file in ("tokenizer.json", "merges.txt", "tokenizer.model")
-    )
+    has_vocabulary = any((folder / file).is_file() for file in ("tokenizer.json", "merges.txt", "tokenizer.model"))
     needed = ("tokenizer_config.json", *shard_names(folder))
     return folder if has_vocabulary and all((folder / file).is_file() for file in needed) else None
 

@@ -42,9 +42,7 @@ def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None
     partial = out.parent / f".{out.name}.partial-{uuid.uuid4().hex[:8]}"
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
-            raise ModelError(
-                f"{out} already exists and is not an empty folder. Choose another, or remove it."
-            )
+            raise ModelError(f"{out} already exists and is not an empty folder. Choose another, or remove it.")
         source = find_model(name_or_folder)
         weights = {
             name: stored if dtype is None else stored.astype(dtype, copy=False)

@@ -36,9 +36,7 @@ class Rope:
         """Cos and sin at each position, in float32 whatever the model's dtype."""
         angles = positions.astype(jnp.float32)[:, None, None] * self.frequencies(head_dim)[None, None, :]
         # Without the barrier XLA may fuse the trigonometry into every head of every layer.
-        return jax.lax.optimization_barrier(
-            (jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude)
-        )
+        return jax.lax.optimization_barrier((jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -97,9 +97,7 @@ def _drop_tied_copy(shards: Shards, folder: Path) -> None:
 def _check(shards: Shards, sources: Sources, folder: Path) -> None:
     expected = {name: shape for parts in sources.values() for name, shape in parts.items()}
     if missing := [name for name in expected if name not in shards]:
-        hint = (
-            " The config does not set tie_word_embeddings, so it needs a head." if missing == [HEAD] else ""
-        )
+        hint = " The config does not set tie_word_embeddings, so it needs a head." if missing == [HEAD] else ""
         raise ModelError(f"The weights in {folder} lack {_some(missing)}.{hint}")
     if unused := [name for name in shards if name not in expected]:
         raise ModelError(f"The weights in {folder} hold {_some(unused)}, which the config has no place for.")

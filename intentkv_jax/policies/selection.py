@@ -18,9 +18,9 @@ class History:
     The pages before touch the sink or the system span, and those after touch the current input.
     """
 
-    start: int
-    end: int
-    keep: int
+    start: int = 0
+    end: int = 0
+    keep: int = 0
 
     @classmethod
     def at(cls, turn: Turn, layout: Layout, budget: int, page_size: int) -> "History":
@@ -33,9 +33,7 @@ class History:
         return max(self.end - self.start - self.keep, 0)
 
 
-def select(
-    scores: Float[np.ndarray, " n"], logical: Int[np.ndarray, " n"], drop: int
-) -> Bool[np.ndarray, " n"]:
+def select(scores: Float[np.ndarray, " n"], logical: Int[np.ndarray, " n"], drop: int) -> Bool[np.ndarray, " n"]:
     """Flag the `drop` lowest scores. Among equals the oldest page goes first, and NaN goes before all."""
     scores = np.where(np.isnan(scores), -np.inf, scores)
     threshold = np.partition(scores, drop - 1)[drop - 1]

@@ -15,8 +15,10 @@ from intentkv_jax.stats import Stats
 
 REPLY_RESERVE = 256
 """Admission leaves room for this many more tokens of each reply. Reserving `max_tokens` would idle the pool."""
-DRAIN_STEPS = 12
+DRAIN_STEPS = 24
 """Prefill is spread over about this many steps, so that each read of the weights serves decoding too."""
+FEW_DECODING = 8
+"""With fewer sequences decoding, spreading gains little, and prefill runs in the largest steps."""
 PATIENCE = 1000
 """Cached sessions go first, since taking turns with new ones in a full pool would recompute them all. So that
 new requests do not starve, one pushes in whenever none has started for this many steps."""
@@ -72,8 +74,9 @@ class Scheduler:
 
     def _prefill(self, step: Step, seats: list[Seat]) -> None:
         limits, decoding = self._limits, len(step.chunks)
-        backlog = self._backlog(seats)
-        wanted = decoding + (backlog // DRAIN_STEPS if decoding else backlog)
+        wanted = backlog = self._backlog(seats)
+        if decoding >= FEW_DECODING:
+            wanted = min(decoding + backlog // DRAIN_STEPS, 2 * limits.mixed_step)
         room = fit(limits.step_sizes, max(wanted, limits.mixed_step, 2 * decoding)) - decoding
         inputs = 0
         for seat in seats:
@@ -131,13 +134,17 @@ class Scheduler:
             self._new_admitted = clock
         starved = clock - self._new_admitted > PATIENCE
         queues = (self._new, self._continuing) if starved else (self._continuing, self._new)
-        for queue, sequence in [
-            (queue, sequence) for queue in queues for sequence in islice(queue, LOOK_AHEAD)
-        ]:
+        foremost = [(queue, sequence) for queue in queues for sequence in islice(queue, LOOK_AHEAD)]
+        for queue, sequence in foremost:
             busy = self._backlog(prefilling) >= DRAIN_STEPS * limits.step_sizes[-1]
             if busy or len(self.running) == limits.max_sequences:
                 return
-            queue[sequence] = hit = self.sessions.look_up(sequence)
+            before, hit = queue[sequence], self.sessions.look_up(sequence)
+            queue[sequence] = hit
+            if queue is self._continuing and hit.passed < before.passed:
+                # Its snapshot is gone. Going first would now push out another session's, and so on round.
+                self._new[sequence] = queue.pop(sequence)
+                continue
             if any(self.sessions.will_cache(seat, sequence, hit) for seat in self.running.values()):
                 continue
             if self.running and not self._reserve(sequence, hit, insist=starved and queue is self._new):
@@ -160,9 +167,7 @@ class Scheduler:
             return peak - limits.columns(position) + sequence.boundaries[passed].history.evicted
 
         columns = SPARE_COLUMNS + still_needs(sequence, hit.passed, hit.position)
-        columns += sum(
-            still_needs(seat.sequence, seat.passed, seat.position) for seat in self.running.values()
-        )
+        columns += sum(still_needs(seat.sequence, seat.passed, seat.position) for seat in self.running.values())
         if self._allocator.free >= columns * limits.heads:
             return True
         in_demand = self._in_demand()

@@ -1,6 +1,6 @@
 """One request as the scheduler sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Boundary:
     position: int
     key: bytes
     turn: Turn | None = None
-    history: History = History(0, 0, 0)
+    history: History = field(default_factory=History)
 
 
 class Sequence:
@@ -83,14 +83,10 @@ class Sequence:
     def span(self, index: int) -> Tokens:
         """The tokens from a boundary to the next, or to the end."""
         following = self.boundaries[index + 1 : index + 2]
-        return self._buffer[
-            self.boundaries[index].position : following[0].position if following else self.length
-        ]
+        return self._buffer[self.boundaries[index].position : following[0].position if following else self.length]
 
     def peak_columns(self, index: int, length: int) -> int:
         """The most pages a head, on average, held between boundary `index` and having `length` tokens."""
         ahead = self.boundaries[index:]
         ends = [boundary.position for boundary in ahead[1:]] + [length]
-        return max(
-            self._limits.columns(end) - at.history.evicted for at, end in zip(ahead, ends, strict=True)
-        )
+        return max(self._limits.columns(end) - at.history.evicted for at, end in zip(ahead, ends, strict=True))

@@ -65,16 +65,15 @@ class Sessions:
 
     def will_cache(self, seat: Seat, sequence: Sequence, hit: Hit) -> bool:
         """Whether `seat` is about to leave a snapshot that saves `sequence` much more than `hit` does."""
-        index, other = seat.passed, seat.sequence
-        prefilling = seat.next_boundary or other.length == other.prompt_length
-        if not prefilling or not hit.passed <= index < len(sequence.boundaries):
+        other = seat.sequence
+        if not (seat.next_boundary or other.length == other.prompt_length):
             return False
-        boundary = sequence.boundaries[index]
-        if boundary.key != other.boundaries[index].key:
+        index = max(seat.passed, hit.passed)
+        ours, theirs = ([at.key for at in one.boundaries[index : index + 2]] for one in (sequence, other))
+        if not ours or ours[:1] != theirs[:1]:
             return False
-        return (
-            boundary.position + common_length(other.span(index), sequence.span(index)) >= hit.common + WORTH
-        )
+        shared = sequence.boundaries[index].position + common_length(other.span(index), sequence.span(index))
+        return (len(ours) == 2 and ours == theirs) or shared >= hit.common + WORTH
 
     def resume(self, step: Step, sequence: Sequence, index: int, hit: Hit) -> Seat:
         """Seat a sequence on a snapshot's pages, with its own copy of a last page that is not yet full."""

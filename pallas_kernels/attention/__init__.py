@@ -29,9 +29,7 @@ def _tilings(tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Til
             return xla.tilings(tokens, group, backend)
 
 
-def plan_attention(
-    segments: Segments, tokens: int, group: int, pool: Pool, backend: Backend
-) -> tuple[Work, ...]:
+def plan_attention(segments: Segments, tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Work, ...]:
     """The work of one layer. It needs no queries, so `jax.vmap` can plan all layers at once."""
     tilings = _tilings(tokens, group, pool, backend)
     length = segments.length

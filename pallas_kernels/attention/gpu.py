@@ -1,4 +1,8 @@
-"""Work items for Mosaic GPU on Hopper: one warpgroup an item, with pages arriving by TMA."""
+"""Work items for Mosaic GPU on Hopper: one warpgroup an item, with pages arriving by TMA.
+
+Keys and values each have one buffer, refilled as soon as its product is done. That leaves shared memory for more
+items on a multiprocessor, which hides latency better than a second buffer does.
+"""
 
 from functools import partial
 from typing import Any
@@ -16,20 +20,12 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.mosaic_gpu import launch, operand
 from pallas_kernels.pages import Pool
 
-STAGES = 2
-SPREAD = 800
-BLOCK = 64
-SPLITS = 8
-
 
 def tiling(tokens: int, interpret: bool) -> Tiling:
+    # A few sequences have too few heads to fill the chip, so each head is cut finer.
+    spread, max_splits = (4, 2) if interpret else (264, 32) if tokens <= 16 else (800, 8)
     # 64 rows are one wgmma, and TMA addresses shared-memory tiles of 8 rows.
-    if interpret:
-        return Tiling(rows=64, align=8, block=64, spread=4, max_splits=2)
-    if tokens <= 16:
-        # A few sequences have too few heads to fill the chip, so each is cut finer.
-        return Tiling(rows=64, align=8, block=BLOCK, spread=264, max_splits=32)
-    return Tiling(rows=64, align=8, block=BLOCK, spread=SPREAD, max_splits=SPLITS)
+    return Tiling(rows=64, align=8, block=64, spread=spread, max_splits=max_splits)
 
 
 def attend(
@@ -53,49 +49,48 @@ def attend(
             first = item.first_page + step * per_block
             return [table_ref[jnp.minimum(first + i, item.last_page)] for i in range(per_block)]
 
-        def fetch(step: Array | int, stage: Array | int, pages: list[Array], half: int) -> None:
+        def fetch(step: Array | int, pages: list[Array], half: int) -> None:
             buffer, arrived = ((keys, keys_arrived), (values, values_arrived))[half]
 
             @pl.when(step < item.blocks)
             def _copy() -> None:
                 for i, page in enumerate(pages):
-                    target = buffer.at[stage, pl.ds(i * page_size, page_size)]
-                    plgpu.copy_gmem_to_smem(pool_ref.at[page, half], target, arrived.at[stage])
+                    plgpu.copy_gmem_to_smem(
+                        pool_ref.at[page, half], buffer.at[pl.ds(i * page_size, page_size)], arrived
+                    )
 
         def run_block(step: Array, state: Running, masked: bool) -> Running:
-            stage = lax.rem(step, STAGES)
             # Read early, so that the table's latency hides behind this block's products.
-            upcoming = look_up(step + STAGES)
+            upcoming = look_up(step + 1)
 
             def multiply(accumulator: Any) -> Array:
-                plgpu.wgmma(accumulator, tile, keys.at[stage].transpose((1, 0)))
+                plgpu.wgmma(accumulator, tile, keys.transpose((1, 0)))
                 return accumulator[...]
 
-            plgpu.barrier_wait(keys_arrived.at[stage])
+            plgpu.barrier_wait(keys_arrived)
             logits = pl.run_scoped(multiply, plgpu.ACC((rows, block), jnp.float32)) * logit_scale(dim)
-            fetch(step + STAGES, stage, upcoming, 0)
+            fetch(step + 1, upcoming, 0)
             if masked:
                 row, key = (
-                    plgpu.broadcasted_iota(jnp.int32, logits.shape, axis, layout=plgpu.Layout.WGMMA)
-                    for axis in (0, 1)
+                    plgpu.broadcasted_iota(jnp.int32, logits.shape, axis, layout=plgpu.Layout.WGMMA) for axis in (0, 1)
                 )
                 logits = jnp.where((key + step * block) * group <= row + item.reach, logits, -jnp.inf)
             state, weights = absorb(state, logits)
             weights = weights.astype(pool.dtype)
-            plgpu.barrier_wait(values_arrived.at[stage])
-            weighted = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values.at[stage]))(
+            plgpu.barrier_wait(values_arrived)
+            weighted = pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, weights, values))(
                 plgpu.ACC.init(state.weighted)
             )
-            fetch(step + STAGES, stage, upcoming, 1)
+            fetch(step + 1, upcoming, 1)
             return state._replace(weighted=weighted)
 
         @pl.when(item.blocks > 0)
         def _run() -> None:
             window = pl.ds(pl.multiple_of(item.row, tiling.align), rows)
             plgpu.copy_gmem_to_smem(q_ref.at[item.head, window], tile, tile_arrived)
-            for stage, pages in enumerate([look_up(stage) for stage in range(STAGES)]):
-                fetch(stage, stage, pages, 0)
-                fetch(stage, stage, pages, 1)
+            pages = look_up(0)
+            fetch(0, pages, 0)
+            fetch(0, pages, 1)
             by_row = plgpu.Layout.WGMMA.reduce(1)
             state = Running(
                 plgpu.layout_cast(jnp.zeros((rows, dim), jnp.float32), plgpu.Layout.WGMMA),
@@ -121,10 +116,10 @@ def attend(
     scratch = [
         operand((rows, dim), q.dtype),
         plgpu.SMEM((rows,), jnp.float32),
-        operand((STAGES, block, dim), pool.dtype),
-        operand((STAGES, block, dim), pool.dtype),
+        operand((block, dim), pool.dtype),
+        operand((block, dim), pool.dtype),
         plgpu.Barrier(),
-        plgpu.Barrier(num_arrivals=per_block, num_barriers=STAGES),
-        plgpu.Barrier(num_arrivals=per_block, num_barriers=STAGES),
+        plgpu.Barrier(num_arrivals=per_block),
+        plgpu.Barrier(num_arrivals=per_block),
     ]
     return launch(body, count, out, scratch, backend.interpret)(q, pool, table, jnp.stack(items))

@@ -24,9 +24,7 @@ def attention(
     own_row = segments.rows_before[segment] + (jnp.arange(tokens) - segments.start[segment])[:, None]
     seen = (row <= own_row[..., None]) & inside.any(axis=1)[:, None, None]
     pages = table[segments.table_offset[segment][..., None] + row // page_size]
-    k, v = (
-        jnp.where(seen[..., None], pool[pages, i, row % page_size], 0).astype(jnp.float32) for i in (0, 1)
-    )
+    k, v = (jnp.where(seen[..., None], pool[pages, i, row % page_size], 0).astype(jnp.float32) for i in (0, 1))
     grouped = q.reshape(tokens, kv_heads, -1, dim).astype(jnp.float32)
     logits = jnp.einsum("thgd,thrd->thgr", grouped, k, precision="highest") * dim**-0.5
     weights = jax.nn.softmax(logits, where=seen[:, :, None])

@@ -36,6 +36,4 @@ def absorb(state: Running, logits: Float[Array, "*tile keys"]) -> tuple[Running,
 def conclude(state: Running) -> tuple[Float[Array, "*tile dim"], Float[Array, "*tile"]]:
     """The attention output, and the base-2 logarithm of the softmax's sum."""
     total = jnp.maximum(state.total, 1e-30)
-    return state.weighted * _across(1 / total, state.weighted), state.peak + jnp.log(total) * math.log2(
-        math.e
-    )
+    return state.weighted * _across(1 / total, state.weighted), state.peak + jnp.log(total) * math.log2(math.e)

@@ -114,9 +114,7 @@ class Stream(NamedTuple):
             repeat(block.pages, self.per_block, clear)
             repeat(0, block.pages, lambda i: wait_until_filled(buffer.at[i], arrived))
 
-        lax.cond(
-            block.pages == self.per_block, lambda: wait_until_filled(buffer, arrived), complete_short_block
-        )
+        lax.cond(block.pages == self.per_block, lambda: wait_until_filled(buffer, arrived), complete_short_block)
         dim = buffer.shape[-1]
         return buffer[:, 0].reshape(-1, dim), buffer[:, 1].reshape(-1, dim)
 
@@ -152,9 +150,7 @@ def attend(
         def tile_copy(item: Array) -> Any:
             window = pl.ds(pl.multiple_of(items_ref.row[item], tiling.align), rows)
             slot = lax.rem(item, 2)
-            return pltpu.make_async_copy(
-                q_ref.at[items_ref.head[item], window], tiles.at[slot], tile_arrived.at[slot]
-            )
+            return pltpu.make_async_copy(q_ref.at[items_ref.head[item], window], tiles.at[slot], tile_arrived.at[slot])
 
         # The statistics are columns here: those of `softmax.py` have one axis, which Mosaic lays along lanes.
         def run_block(step: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:

@@ -11,22 +11,24 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.gather import gather_pages
 from pallas_kernels.pages import Pool
 
-import os
 
-E_ = lambda n, d: int(os.environ.get(n, d))
-
-
-def tilings(tokens: int, group: int, backend: Backend) -> tuple[Tiling, Tiling]:
-    rows = min(tokens * group, E_("R", 256))
+def tilings(tokens: int, group: int, backend: Backend) -> tuple[Tiling, ...]:
+    """For decoding tokens, and for longer segments if the step can hold one."""
+    rows = min(tokens, 64) * group
     if backend.platform == "cpu":
-        return Tiling(group, 1, E_("DB", 256)), Tiling(rows, 1, E_("B", 256))
-    return Tiling(group, 1, 1024, spread=256, max_splits=16), Tiling(rows, 1, 1024, spread=32, max_splits=4)
+        both = Tiling(group, 1, 512), Tiling(rows, 1, 512)
+    else:
+        both = (
+            Tiling(group, 1, 1024, spread=256, max_splits=16),
+            Tiling(rows, 1, 1024, spread=64, max_splits=4),
+        )
+    return both[:tokens]
 
 
 def _lanes(group: int, tiling: Tiling, backend: Backend) -> int:
     """How many items run in lockstep: few enough for a CPU's cache, or enough to fill an accelerator."""
     if backend.platform == "cpu":
-        return E_("DL", 1) if tiling.rows == group else E_("L", 1)
+        return 6 if tiling.rows == group else 3
     return tiling.spread
 
 
@@ -40,7 +42,7 @@ def attend(
     backend: Backend,
 ) -> tuple[Float[Array, "items tile_rows dim"], Float[Array, "items tile_rows"]]:
     _, _, page_size, dim = pool.shape
-    per_block, lanes = tiling.block // page_size, _lanes(group, tiling, backend)
+    per_block, lanes = tiling.block // page_size, min(_lanes(group, tiling, backend), len(items.blocks))
     items = jax.tree.map(lambda field: jnp.pad(field, (0, -len(field) % lanes)), items)
 
     def product(subscripts: str, a: Array, b: Array) -> Array:

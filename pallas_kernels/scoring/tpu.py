@@ -37,9 +37,7 @@ def products(
     live = (page_chunks != SENTINEL).any(axis=(1, 2))
     (order,) = jnp.nonzero(live, size=len(live) + 1)
 
-    def body(
-        _order_ref: Any, pages_ref: Any, head_ref: Any, memory_ref: Any, pool_ref: Any, *refs: Any
-    ) -> None:
+    def body(_order_ref: Any, pages_ref: Any, head_ref: Any, memory_ref: Any, pool_ref: Any, *refs: Any) -> None:
         out_ref, queries, keys, queries_arrived, keys_arrived = refs
         step = pl.program_id(0)
         filling = lax.rem(step, 2)

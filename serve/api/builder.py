@@ -82,8 +82,7 @@ def _text_choice(reply: Reply, token_bytes: TokenBytes) -> dict[str, Any]:
         "tokens": [entry["token"] for entry in entries],
         "token_logprobs": [entry["logprob"] for entry in entries],
         "top_logprobs": [
-            {token["token"]: token["logprob"] for token in (*entry["top_logprobs"], entry)}
-            for entry in entries
+            {token["token"]: token["logprob"] for token in (*entry["top_logprobs"], entry)} for entry in entries
         ],
         "text_offset": list(accumulate(lengths, initial=0))[:-1],
     }

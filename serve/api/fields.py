@@ -23,9 +23,7 @@ class Fields:
             return default
         value = self._left.pop(name)
         if kinds and type(value) not in kinds:
-            raise self.error(
-                name, f"must be {' or '.join(_NOUNS[kind] for kind in kinds)}, not {value!r:.60}"
-            )
+            raise self.error(name, f"must be {' or '.join(_NOUNS[kind] for kind in kinds)}, not {value!r:.60}")
         return value
 
     def need(self, name: str, *kinds: type) -> Any:

@@ -112,9 +112,7 @@ def parse_body(url: Any, body: Any) -> Call:
     if not isinstance(body, dict):
         raise RequestError(f"body must be an object, not {body!r:.60}.", param="body")
     check_values(body)
-    fields = Fields(
-        as_chat_body(body, (*_SAMPLING, "chat_template_kwargs", *_INERT)) if url == RESPONSES else body
-    )
+    fields = Fields(as_chat_body(body, (*_SAMPLING, "chat_template_kwargs", *_INERT)) if url == RESPONSES else body)
     fields.take_all(_INERT)
     n = fields.count("n", 1, MAX_CHOICES) or 1
     options = fields.take_all(_SAMPLING)
@@ -156,9 +154,7 @@ def _completions(fields: Fields, options: dict[str, Any], n: int) -> list[Reques
     if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):
         raise fields.error("prompt", "must be a string, an array of token ids, or an array of those")
     if len(prompts) * n > MAX_CHOICES:
-        raise fields.error(
-            "prompt", f"and n ask for {len(prompts) * n} choices, and the limit is {MAX_CHOICES}"
-        )
+        raise fields.error("prompt", f"and n ask for {len(prompts) * n} choices, and the limit is {MAX_CHOICES}")
     return [
         Request(text=prompt, **options) if isinstance(prompt, str) else Request(token_ids=prompt, **options)
         for prompt in prompts

@@ -18,9 +18,7 @@ def as_chat_body(body: Any, shared: Iterable[str]) -> dict[str, Any]:
     instructions = fields.take("instructions", str)
     system = [{"role": "system", "content": instructions}] if instructions else []
     items = fields.need("input", str, list)
-    chat["messages"] = system + _messages(
-        [{"role": "user", "content": items}] if isinstance(items, str) else items
-    )
+    chat["messages"] = system + _messages([{"role": "user", "content": items}] if isinstance(items, str) else items)
 
     tools = fields.take("tools", list, default=[])
     chat["tools"] = [_function(tool, f"tools[{index}]") for index, tool in enumerate(tools)] or None
@@ -58,11 +56,7 @@ def _messages(items: list[Any]) -> list[dict[str, Any]]:
     messages: list[dict[str, Any]] = []
 
     def assistant(*without: str) -> dict[str, Any]:
-        if (
-            not messages
-            or messages[-1]["role"] != "assistant"
-            or any(name in messages[-1] for name in without)
-        ):
+        if not messages or messages[-1]["role"] != "assistant" or any(name in messages[-1] for name in without):
             messages.append({"role": "assistant"})
         return messages[-1]
 
@@ -85,9 +79,7 @@ def _messages(items: list[Any]) -> list[dict[str, Any]]:
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output":
                 call_id = fields.need("call_id", str)
-                messages.append(
-                    {"role": "tool", "tool_call_id": call_id, "content": _content(fields, "output")}
-                )
+                messages.append({"role": "tool", "tool_call_id": call_id, "content": _content(fields, "output")})
             case other:
                 raise fields.error("type", f"{other!r:.60} is not supported")
     return messages
@@ -102,8 +94,6 @@ def _content(fields: Fields, name: str) -> str | list[dict[str, str]]:
 
 def _text(fields: Fields, name: str, parts: list[Any]) -> list[str]:
     for part in parts:
-        if not (
-            isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)
-        ):
+        if not (isinstance(part, dict) and part.get("type") in _TEXT_PARTS and isinstance(part.get("text"), str)):
             raise fields.error(name, f"can hold text parts only, not {part!r:.60}")
     return [part["text"] for part in parts]

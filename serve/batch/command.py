@@ -61,9 +61,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if output.answered else 1
 
 
-def _answer(
-    model: str, settings: Settings, source: Source, pending: list[Entry], output: Output
-) -> dict[str, Any]:
+def _answer(model: str, settings: Settings, source: Source, pending: list[Entry], output: Output) -> dict[str, Any]:
     # Nothing is written until the model has loaded: a misspelt --model must not stamp the output.
     started = time.perf_counter()
     with load_engine(model, settings) as engine:

@@ -39,9 +39,7 @@ def make_report(input_name: str, output: Output, engine: dict[str, Any] | None) 
 def summarize(report: dict[str, Any]) -> str:
     lines = report["lines"]
     resumed = f" ({lines['resumed']:,} from an earlier run)" if lines["resumed"] else ""
-    rows = {
-        "lines": f"{lines['answered']:,} answered, {lines['failed']:,} failed{resumed}, in {report['output']}"
-    }
+    rows = {"lines": f"{lines['answered']:,} answered, {lines['failed']:,} failed{resumed}, in {report['output']}"}
     if error := report["first_error"]:
         rows["first error"] = f"line {error['line']}: {error['message']}"
     if engine := report["engine"]:

@@ -82,6 +82,4 @@ def _submit(engine: "Engine", request: Request) -> Future[Reply]:
         raise
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         # Rendering fails in the same way on every run, so this line would otherwise block the batch for good.
-        raise RequestError(
-            f"The request could not be prepared: {error!r:.200}", code="internal_error"
-        ) from error
+        raise RequestError(f"The request could not be prepared: {error!r:.200}", code="internal_error") from error

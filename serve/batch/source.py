@@ -58,11 +58,7 @@ class Source:
                 name = hashlib.blake2b(line.custom_id.encode(errors="surrogatepass"), digest_size=16).digest()
                 first = first_use.setdefault(name, number)
             repeats = first if first != number else None
-            key = (
-                order_key(line.content.requests[0])
-                if isinstance(line.content, Call) and not repeats
-                else None
-            )
+            key = order_key(line.content.requests[0]) if isinstance(line.content, Call) and not repeats else None
             entries.append(Entry(number, offset, zlib.crc32(raw), key, repeats))
         if not entries:
             raise BatchError(f"{self.path} is empty.")

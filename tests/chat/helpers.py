@@ -23,9 +23,7 @@ def llama_tokenizer(template):
     backend = Tokenizer(models.BPE({char: index for index, char in enumerate(alphabet)}, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(
-        ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
-    )
+    backend.add_special_tokens(["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"])
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         bos_token="<|begin_of_text|>",
@@ -63,11 +61,7 @@ def traces(data, per_file=2):
 
 
 def make_request(**fields):
-    return (
-        Request(**fields)
-        if fields.keys() & {"text", "token_ids"}
-        else Request(**{"messages": HELLO} | fields)
-    )
+    return Request(**fields) if fields.keys() & {"text", "token_ids"} else Request(**{"messages": HELLO} | fields)
 
 
 @dataclass(frozen=True)

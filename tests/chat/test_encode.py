@@ -89,18 +89,14 @@ def test_reasoning_reaches_the_prompt(qwen3):
     assert "<think>\nHm.\n</think>" in qwen3.prompt(messages=[*HELLO, calling({}, reasoning="Hm."), RESULT])
 
 
-@pytest.mark.parametrize(
-    "arguments", ['{"q": broken', '["q"]', '{"q": "\\ud800"}', '{"q": NaN}', '{"q":' * 5000]
-)
+@pytest.mark.parametrize("arguments", ['{"q": broken', '["q"]', '{"q": "\\ud800"}', '{"q": NaN}', '{"q":' * 5000])
 def test_broken_arguments_still_render(model, arguments):
     assert "q" in model.prompt(messages=[*HELLO, calling(arguments), RESULT]).partition('"arguments"')[2][:20]
 
 
 def test_text_parts_are_joined_in_order(model):
     roles = ("user", "assistant", "tool")
-    messages = [
-        {"role": role, "content": [{"type": "text", "text": role + n} for n in "12"]} for role in roles
-    ]
+    messages = [{"role": role, "content": [{"type": "text", "text": role + n} for n in "12"]} for role in roles]
     assert all(f"{role}1\n{role}2" in model.prompt(messages=messages) for role in roles)
 
 

@@ -58,19 +58,11 @@ def test_the_vocabulary_includes_added_tokens(model):
 
 def test_a_sentencepiece_vocabulary():
     pieces = ["▁", *(f"<0x{byte:02X}>" for byte in range(256))]
-    backend = Tokenizer(
-        models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True)
-    )
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True))
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
-    backend.decoder = decoders.Sequence(
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
+    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     backend.add_special_tokens(["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"])
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|eot_id|>", chat_template=LLAMA_3
-    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|eot_id|>", chat_template=LLAMA_3)
     model = Model(tokenizer, Chat(tokenizer))
-    assert model.encode() == tokenizer.apply_chat_template(
-        HELLO, add_generation_prompt=True, return_dict=False
-    )
+    assert model.encode() == tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False)
     assert model.read(" a 🙂", text="x").content == " a 🙂"

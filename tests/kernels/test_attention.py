@@ -51,9 +51,7 @@ def assert_close(got, want):
     [([1, 1, 21, 0], 32, 4, 16, 128), ([1, 14, 1], 16, 5, 32, 128), ([3, 1], 4, 3, 8, 64)],
 )
 def test_mixed_step_equals_dense_attention(kernels, lengths, tokens, group, page_size, dim):
-    args, want = make_case(
-        lengths, tokens=tokens, group=group, page_size=page_size, dim=dim, dtype=jnp.bfloat16
-    )
+    args, want = make_case(lengths, tokens=tokens, group=group, page_size=page_size, dim=dim, dtype=jnp.bfloat16)
     assert_close(jax.jit(run, static_argnums=4)(*args, Backend.choose(kernels)), want)
 
 

@@ -34,9 +34,7 @@ def read_records(path):
 
 
 def make_reply(content="Hi", **fields):
-    return replace(
-        Reply("tiny", content, "", (), "stop", (72, 105), None, Usage(10, 2, 4, 50, 100)), **fields
-    )
+    return replace(Reply("tiny", content, "", (), "stop", (72, 105), None, Usage(10, 2, 4, 50, 100)), **fields)
 
 
 def token_bytes(token):

@@ -21,9 +21,7 @@ def build(kind, url, body, *replies):
 
 def test_chat_choices_count_their_prompt_once():
     calling = make_reply("", reasoning="Hm.", tool_calls=(CALL,), finish_reason="tool_calls")
-    body = build(
-        ChatCompletion, CHAT, {"model": "other", "messages": user("Hi"), "n": 2}, make_reply(), calling
-    )
+    body = build(ChatCompletion, CHAT, {"model": "other", "messages": user("Hi"), "n": 2}, make_reply(), calling)
     assert body.model == "tiny"
     assert [(choice.index, choice.finish_reason) for choice in body.choices] == [
         (0, "stop"),
@@ -43,9 +41,7 @@ def test_chat_logprobs_keep_the_bytes_of_a_split_character():
 
 
 def test_completions():
-    body = build(
-        Completion, COMPLETIONS, {"prompt": ["a", "b"]}, make_reply("é!", logprobs=LOGPROBS), make_reply()
-    )
+    body = build(Completion, COMPLETIONS, {"prompt": ["a", "b"]}, make_reply("é!", logprobs=LOGPROBS), make_reply())
     assert [choice.text for choice in body.choices] == ["é!", "Hi"]
     assert body.choices[0].logprobs.text_offset == [0, 0, 1]
     assert body.choices[0].logprobs.top_logprobs[2] == {"!": -0.5, "A": -9999}

@@ -107,9 +107,7 @@ def test_the_demo(tiny_model, monkeypatch, capsys):
 
 
 def test_the_rollout_example(tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr(
-        sys, "argv", ["rollout.py", "--model", tiny_model, "--samples", "1", "--max-tokens", "4"]
-    )
+    monkeypatch.setattr(sys, "argv", ["rollout.py", "--model", tiny_model, "--samples", "1", "--max-tokens", "4"])
     rollout.main()
     traces = map(json.loads, capsys.readouterr().out.split("\n")[:-1])
     assert [(trace["task"], trace["messages"][2]["role"]) for trace in traces] == [

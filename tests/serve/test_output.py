@@ -178,9 +178,7 @@ def test_a_model_that_fails_to_load_does_not_stamp_the_output(batch, echo, sourc
 )
 def test_a_stop_records_nothing_unfinished(batch, echo, output, capsys, stop, status, words):
     usual = echo.answer
-    echo.answer = lambda request, future: (
-        future.set_exception(stop) if echo.requests[1:] else usual(request, future)
-    )
+    echo.answer = lambda request, future: future.set_exception(stop) if echo.requests[1:] else usual(request, future)
     assert batch() == status
     assert f"{words} 1 of 3 lines are saved" in capsys.readouterr().err.splitlines()[-1]
     assert [record["error"] for record in read_records(output)] == [None]

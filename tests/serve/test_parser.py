@@ -38,9 +38,7 @@ def test_every_request_field_can_be_set_from_a_chat_body():
         "cache_salt": "salt",
         "kv_budget": 64,
     }
-    assert parse(**fields, logprobs=True, top_logprobs=2) == (
-        Request(messages=user("Hi"), logprobs=2, **fields),
-    )
+    assert parse(**fields, logprobs=True, top_logprobs=2) == (Request(messages=user("Hi"), logprobs=2, **fields),)
     others = {field.name for field in dataclasses.fields(Request)} - fields.keys()
     assert others == {"messages", "text", "token_ids", "logprobs"}
 
@@ -48,9 +46,7 @@ def test_every_request_field_can_be_set_from_a_chat_body():
 @pytest.mark.parametrize("url", MINIMAL)
 def test_null_is_unset_and_inert_fields_change_nothing(url):
     nulls = dict.fromkeys(CHAT_FIELDS - {"messages"})
-    assert (
-        parse(url, **nulls) == parse(url, model="x", user="u", metadata={"a": "b"}, store=True) == parse(url)
-    )
+    assert parse(url, **nulls) == parse(url, model="x", user="u", metadata={"a": "b"}, store=True) == parse(url)
 
 
 def test_an_unsupported_option_is_accepted_when_it_is_off():

@@ -1,0 +1,40 @@
+"""One request at a time: the time to its first token, and for each token after."""
+
+import argparse
+import json
+import time
+
+import numpy as np
+
+from benchmarks.random_qwen import SHAPES, Transcript, random_engine
+from intentkv_jax import Engine, Settings
+
+SYSTEM, OUTPUT = 100, 100
+
+
+def measure(engine: Engine, length: int) -> dict:
+    prompt = Transcript(engine, SYSTEM, length).ask(length - SYSTEM)
+    start = time.perf_counter()
+    times = [time.perf_counter() for _ in engine.stream(prompt, max_tokens=OUTPUT, ignore_eos=True)]
+    return {
+        "prompt_tokens": length,
+        "first_token_seconds": times[0] - start,
+        "ms_per_token": 1e3 * float(np.median(np.diff(times))),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--policy", default=Settings.policy)
+    parser.add_argument("--length", type=int, nargs="+", default=[1000, 8000, 32000, 128000])
+    args = parser.parse_args()
+    with random_engine(args.shape, args.policy) as engine:
+        engine.warm_up()
+        engine.generate("The first call of each program is slower.", max_tokens=2)
+        for length in args.length:
+            print(json.dumps(measure(engine, length)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+import uuid
+
+import pytest
+
+from intentkv_jax import Engine
+from intentkv_jax.scheduling.sessions import Sessions
+from tests.engine.support import SMALL, Seeded
+from tests.tiny import write_tiny_model
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def start(tiny):
+    """Starts engines on the tiny model, and closes them afterwards."""
+    engines = []
+
+    def start(model=tiny, **settings):
+        engines.append(Engine.from_pretrained(model, **(SMALL | {"budget": 64, "dtype": "float32"} | settings)))
+        return engines[-1]
+
+    yield start
+    for engine in engines:
+        engine.close()
+
+
+@pytest.fixture(scope="session")
+def engine(tiny):
+    with Engine.from_pretrained(tiny, budget=64, dtype="float32", **SMALL) as engine:
+        yield engine
+
+
+@pytest.fixture(params=["paper-rule", "streaming", Seeded()], ids=str)
+def policy(request):
+    return request.param
+
+
+@pytest.fixture
+def salt():
+    """Keeps a test's use of the shared engine's prefix cache apart from the others'."""
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def pruned(monkeypatch):
+    """Collects the dense slot map after each eviction, by the position of its prune point."""
+    maps, prune = {}, Sessions.prune
+
+    def watch(self, request, scores):
+        count = prune(self, request, scores)
+        maps[request.seat.position] = request.seat.slots.dense()
+        return count
+
+    monkeypatch.setattr(Sessions, "prune", watch)
+    return maps

@@ -1,0 +1,67 @@
+"""What the engine's tests share: sessions, a policy with very uneven heads, and a look at the slot maps."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from intentkv_jax.policies import Policy
+
+SMALL = {"max_step_tokens": 32, "max_sequences": 4, "max_model_len": 2048, "kv_memory": 2**23}
+"""Few shapes, and the same ones in most tests, so that they share compiled programs."""
+
+
+@dataclass(frozen=True)
+class Seeded(Policy):
+    """Random scores with a large random offset for each head: some heads keep all, and others nothing."""
+
+    name = "seeded"
+    seed: int = 0
+
+    def score(self, candidates):
+        first, second = jax.random.split(jax.random.key(self.seed))
+        heads = len(candidates.memory)
+        noise = jax.random.uniform(first, (heads, candidates.max_columns))
+        offset = jax.random.permutation(second, heads) * 0.4
+        head = candidates.head[:, None]
+        return noise[head, candidates.logical] + offset[head]
+
+
+def text(rng, length):
+    return "".join(rng.choice(list("abcdefghij klmnop"), length))
+
+
+def session(turns, seed=0, system="You answer briefly, and you never guess."):
+    """Messages that end in a user's turn."""
+    rng = np.random.default_rng(seed)
+    messages = [{"role": "system", "content": system}] if system else []
+    for _ in range(turns):
+        messages.append({"role": "user", "content": text(rng, rng.integers(20, 90))})
+        messages.append({"role": "assistant", "content": text(rng, rng.integers(5, 40))})
+    return messages[:-1]
+
+
+def prompts_of(messages):
+    """The history before each assistant turn, and the whole."""
+    return [messages[:at] for at, message in enumerate(messages) if message["role"] == "assistant"] + [messages]
+
+
+def inside(engine, look):
+    """Run `look(core)` between two steps."""
+    return engine._worker.call(look)
+
+
+def assert_same_reply(first, second, atol=2e-4):
+    assert first.token_ids == second.token_ids
+    got, want = ([entry.logprob for entry in reply.logprobs] for reply in (first, second))
+    np.testing.assert_allclose(got, want, atol=atol)
+
+
+def assert_pages_add_up(scheduler):
+    """Every page is free or held, never both, and its count is the number of its holders."""
+    allocator, cache = scheduler.sessions.allocator, scheduler.sessions.cache
+    held = [holder.slots.pages() for holder in (*scheduler.running.values(), *cache.snapshots())]
+    counts = np.bincount(np.concatenate([np.zeros(0, int), *held]), minlength=allocator.capacity + 1)
+    np.testing.assert_array_equal(allocator.references, counts)
+    np.testing.assert_array_equal(np.sort(allocator.free_pages()), np.flatnonzero(counts == 0)[1:])
+    assert counts[0] == 0
