@@ -1,15 +1,14 @@
 """The input file. One pass indexes it, and each line is read again when its turn comes."""
 
-import codecs
 import hashlib
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
 from intentkv_jax.errors import RequestError
+from intentkv_jax.json_lines import numbered_lines
 from serve.api import CHAT, CHAT_FIELDS, MAX_BODY_BYTES, Call, load_json, parse_body
 from serve.api.fields import Fields
 from serve.batch.errors import BatchError
@@ -51,7 +50,8 @@ class Source:
         """Every line that is not blank, in the order in which to run them: bad lines first."""
         entries = []
         first_use: dict[bytes, int] = {}
-        for number, offset, raw in self._lines():
+        self._file.seek(0)
+        for number, offset, raw in numbered_lines(self._file, MAX_BODY_BYTES):
             line = self._parse(number, raw)
             first = number
             if line.custom_id is not None:
@@ -75,17 +75,6 @@ class Source:
         # The record has no id of its own, so that each id is in the output once.
         message = f"Line {entry.repeats} already has the id {line.custom_id!r}."
         return Line(entry.number, None, RequestError(message, code="duplicate_custom_id", param="custom_id"))
-
-    def _lines(self) -> Iterator[tuple[int, int, bytes]]:
-        """Number, offset and bytes. An over-long line is cut just past the limit, and never held whole."""
-        self._file.seek(0)
-        number, at_start = 0, True
-        while raw := self._file.readline(MAX_BODY_BYTES + 1):
-            if at_start:
-                number += 1
-                if len(raw) > MAX_BODY_BYTES or raw.removeprefix(codecs.BOM_UTF8).strip():
-                    yield number, self._file.tell() - len(raw), raw
-            at_start = raw.endswith(b"\n")
 
     def _parse(self, number: int, raw: bytes) -> Line:
         custom_id = None

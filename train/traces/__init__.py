@@ -1,0 +1,8 @@
+"""Recorded agent sessions: read from the files that other tools write, and rendered as tokens."""
+
+from intentkv_jax.generated_sessions import Session
+from train.traces.errors import TraceError
+from train.traces.files import read_traces
+from train.traces.rendering import Rendered, render
+
+__all__ = ["Rendered", "Session", "TraceError", "read_traces", "render"]

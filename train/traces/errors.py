@@ -1,0 +1,19 @@
+"""The error for a trace that cannot be used."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from intentkv_jax.errors import IntentKVError, RequestError
+
+
+class TraceError(IntentKVError):
+    """A trace cannot be read or rendered."""
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` in front of the cause of any refusal."""
+    try:
+        yield
+    except (RequestError, TraceError) as error:
+        raise TraceError(f"{place}: {error}") from error

@@ -1,0 +1,81 @@
+"""Files and folders of traces."""
+
+import logging
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from intentkv_jax.generated_sessions import Session
+from intentkv_jax.json_lines import numbered_lines
+from train.traces.errors import TraceError, located
+from train.traces.formats import read_session
+from train.traces.values import parse_json
+
+log = logging.getLogger("intentkv")
+
+MAX_LINE_BYTES = 32 * 2**20
+MAX_JSON_BYTES = 2**30
+
+type _Record = tuple[str, str, Any]
+"""Its place for errors, the id that it gets if it has none, and its value."""
+
+
+def read_traces(path: str | os.PathLike[str]) -> Iterator[Session]:
+    """The sessions in a file, or in the .json and .jsonl files under a folder, in the order of their paths."""
+    path = Path(path)
+    empty = True
+    for file in _files(path):
+        for place, default_id, record in _records(file):
+            with located(place):
+                session = read_session(record, default_id)
+            if session is None:
+                log.warning("%s: skipped, since this ToolBench run failed and recorded no messages.", place)
+            else:
+                empty = False
+                yield session
+    if empty:
+        raise TraceError(f"{path} holds no sessions.")
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [
+        file
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in (".json", ".jsonl")
+        and not file.is_dir()
+        # Notebook checkpoints and macOS's ._ files carry the same endings.
+        and not any(part.startswith(".") for part in file.relative_to(path).parts)
+    ]
+
+
+def _records(path: Path) -> Iterator[_Record]:
+    try:
+        yield from _document(path) if path.suffix.lower() == ".json" else _lines(path)
+    except OSError as error:
+        raise TraceError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _lines(path: Path) -> Iterator[_Record]:
+    with path.open("rb") as file:
+        for number, _, raw in numbered_lines(file, MAX_LINE_BYTES):
+            place = f"{path}, line {number}"
+            if len(raw) > MAX_LINE_BYTES:
+                raise TraceError(f"{place}: the line is over {MAX_LINE_BYTES // 2**20} MiB.")
+            with located(place):
+                record = parse_json(raw.rstrip(), "the line")
+            yield place, f"{path.stem}-{number}", record
+
+
+def _document(path: Path) -> Iterator[_Record]:
+    with located(str(path)):
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise TraceError(f"the file is over {MAX_JSON_BYTES // 2**30} GiB: write it as .jsonl, which streams.")
+        value = parse_json(path.read_bytes(), "the file", "A file with one session a line must be named .jsonl.")
+    if isinstance(value, list):
+        for index, record in enumerate(value):
+            yield f"{path}, index {index}", f"{path.stem}-{index}", record
+    else:
+        yield str(path), path.stem, value

@@ -1,0 +1,93 @@
+"""Telling formats apart by their keys, and bringing each to OpenAI's chat form."""
+
+import json
+from collections import deque
+from typing import Any
+
+from intentkv_jax.chat.messages import read_messages
+from intentkv_jax.chat.options import read_options
+from intentkv_jax.chat.values import Copier, expect
+from intentkv_jax.generated_sessions import Session
+from intentkv_jax.request import Request
+from train.traces import anthropic, openai, sharegpt
+from train.traces.errors import TraceError
+from train.traces.values import Object, objects, parse_json
+
+
+def read_session(record: Any, default_id: str) -> Session | None:
+    """None for a ToolBench run that failed."""
+    body = _body(expect(record, dict, "a session"))
+    if body is None:
+        return None
+    copier = Copier()
+    given = copier.copy(_messages(body), "messages")
+    if system := copier.copy(body.get("system") or body.get("instructions"), "system"):
+        given.insert(0, {"role": "system", "content": system})
+    messages = read_messages(given, keep_argument_text=True)
+    _complete_calls(messages)
+    tools = copier.copy(_tools(body.get("tools") or body.get("functions") or []), "tools")
+    read_options(Request(messages=messages, tools=tools))
+    name = next((record[key] for key in ("custom_id", "id") if record.get(key) not in (None, "")), default_id)
+    return Session(copier.copy(str(name), "id"), tools, messages)
+
+
+def _body(record: Object) -> Object | None:
+    """The object that holds the conversation and its tools."""
+    if record.get("answer_generation") is not None:
+        return _toolbench(expect(record["answer_generation"], dict, "answer_generation"))
+    for key in ("body", "params"):
+        if isinstance(record.get(key), dict) and record.get("messages") is None:
+            return record[key]
+    return record
+
+
+def _toolbench(answer: Object) -> Object | None:
+    """`train_messages` holds the history after each step of the chosen path, so its last entry is the whole."""
+    steps = answer.get("train_messages")
+    if not steps and answer.get("valid_data") is False:
+        return None
+    expect(steps, list, "answer_generation.train_messages")
+    return {"messages": steps[-1] if steps else [], "tools": answer.get("function")}
+
+
+def _messages(body: Object) -> list[Object]:
+    if (turns := body.get("conversations")) is not None:
+        return sharegpt.messages(turns)
+    if (given := body.get("messages")) is not None:
+        return anthropic.messages(given) if anthropic.has_blocks(given) else openai.chat_messages(given)
+    if (items := body.get("input")) is not None and "model" in body:
+        return openai.responses_messages(items)
+    raise TraceError(
+        "a session needs messages, conversations, answer_generation or a batch line's body, "
+        f"and the keys here are {list(body)!r:.200}."
+    )
+
+
+def _tools(given: Any) -> list[Object]:
+    """Only OpenAI's chat form wraps each function. ShareGPT gives the whole list as JSON text."""
+    tools = []
+    for _, tool in objects(parse_json(given, "tools") if isinstance(given, str) else given, "tools"):
+        if "function" not in tool:
+            function = {key: value for key, value in tool.items() if key in ("name", "description", "parameters")}
+            if "input_schema" in tool:
+                function["parameters"] = tool["input_schema"]
+            # A provider's built-in tool may have a type and no name.
+            if tool.get("type", "function") != "function":
+                function.setdefault("name", tool["type"])
+            tool = {"type": "function", "function": function}
+        tools.append(tool)
+    return tools
+
+
+def _complete_calls(messages: list[Object]) -> None:
+    """Write arguments as text, and where ids are missing, pair results with calls in order."""
+    unanswered: deque[str] = deque()
+    for at, message in enumerate(messages):
+        if message["role"] == "assistant":
+            unanswered.clear()
+        for index, call in enumerate(message.get("tool_calls", ())):
+            unanswered.append(call.setdefault("id", f"call_{at}_{index}"))
+            if not isinstance(arguments := call["function"]["arguments"], str):
+                call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
+        if message["role"] == "tool" and unanswered:
+            message.setdefault("tool_call_id", unanswered.popleft())
