@@ -12,7 +12,8 @@ from intentkv_jax import Engine, Settings
 from intentkv_jax.chat import Chat
 from intentkv_jax.device.sizing import choose_dtype, claim_gpu_memory
 from intentkv_jax.model import Decoder, ModelConfig
-from intentkv_jax.policies import Candidates, PaperRule, Policy
+from intentkv_jax.policies import Candidates, Policy
+from intentkv_jax.policies.paper_rule import PaperRule
 from intentkv_jax.synthetic import byte_tokenizer
 
 QWEN3_8B = {
@@ -48,7 +49,7 @@ class Uneven(PaperRule):
 
     def score(self, candidates: Candidates) -> Float[Array, "blocks pages"]:
         logical = candidates.logical
-        share = jnp.asarray(np.random.default_rng(0).lognormal(size=len(candidates.memory)))
+        share = jnp.asarray(np.random.default_rng(0).lognormal(size=candidates.heads))
         age = jnp.where(logical < candidates.max_columns, logical, 0).max() - logical
         return (self.quarter - age) / share[candidates.head, None] + 1e-6 * super().score(candidates)
 

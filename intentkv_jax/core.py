@@ -41,9 +41,9 @@ class Core:
 
     def __init__(self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend) -> None:
         self.stats = Stats(pool_pages=limits.pool_pages, free_pages=limits.pool_pages)
-        self.programs = Programs(self.stats, backend.platform)
-        self.scheduler = Scheduler(limits, policy.uses_memory, self.stats)
-        self.runner = Runner(decoder, limits, backend, self.programs, policy.uses_memory)
+        self.programs = Programs(self.stats, backend)
+        self.scheduler = Scheduler(limits, self.stats)
+        self.runner = Runner(decoder, policy, limits, backend, self.programs)
         self.generations: dict[Sequence, Generation] = {}
         self._sampler = Sampler(decoder, known, limits, self.programs)
         self._scorer = Scorer(policy, self.runner.cache, decoder.config, limits, backend, self.programs)
@@ -101,23 +101,32 @@ class Core:
                 self.stats.evicted_pages += sessions.prune(prune, scores())
         if flight is None:
             return
+        self._record_taps(flight)
         if flight.drawn:
             self._record_tokens(flight.sampled, flight.drawn)
         else:
             # Without this wait the host would plan a whole prefill ahead, and answer no cancellation meanwhile.
             flight.outputs.last_hidden.block_until_ready()
-        sums = iter(flight.outputs.query_sums)
-        for seat, _, end, input_start, _ in flight.chunks:
-            total = next(sums) if input_start < end else None
+        sums = iter(flight.outputs.sums)
+        for seat, _, end, observed_from, _ in flight.chunks:
+            total = next(sums) if observed_from < end else None
             if not seat.active:
                 continue
             if total is not None:
-                seat.memory = seat.memory.add(end, np.array(total))
+                seat.tally = seat.tally.add(end, self._scorer.read_sum(seat, total))
             if seat.next_boundary and end == seat.next_boundary.position:
                 if due := sessions.arrive(seat):
                     self._scoring.append((due, self._scorer.start(self.runner.cache, due)))
             elif end == seat.sequence.prompt_length:
                 sessions.end_prefill(seat)
+
+    def _record_taps(self, flight: _InFlight) -> None:
+        at = 0
+        for chunk in flight.chunks:
+            rows = slice(at, at := at + chunk.end - chunk.start)
+            generation = self.generations.get(chunk.seat.sequence)
+            if generation and generation.tap:
+                generation.tap.read(chunk, np.asarray(flight.outputs.hidden)[rows])
 
     def _record_tokens(self, sequences: list[Sequence], drawn: Drawn) -> None:
         tokens, logprobs = np.asarray(drawn.tokens).tolist(), jax.device_get(drawn.logprobs)

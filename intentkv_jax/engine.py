@@ -6,8 +6,10 @@ import weakref
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
+import jax
 import numpy as np
 
 from intentkv_jax.cache.prefix import Tokens, chain
@@ -16,15 +18,17 @@ from intentkv_jax.client import Client, Prompt, as_request
 from intentkv_jax.core import Core
 from intentkv_jax.device import sizing
 from intentkv_jax.device.programs import enable_compile_cache
-from intentkv_jax.errors import RequestError
+from intentkv_jax.errors import RequestError, SettingsError
 from intentkv_jax.generation import Generation
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
-from intentkv_jax.policies import BY_NAME, Policy
+from intentkv_jax.policies import Policy
+from intentkv_jax.policies.choice import choose_policy
+from intentkv_jax.probe import Probe, Tap
 from intentkv_jax.reply import Delta, Reply
 from intentkv_jax.request import Request
 from intentkv_jax.sampling import Sampling
 from intentkv_jax.scheduling.sequence import Sequence
-from intentkv_jax.settings import Settings
+from intentkv_jax.settings import Budget, Settings
 from intentkv_jax.stats import Stats
 from intentkv_jax.turns import find_layout
 from intentkv_jax.worker import Worker
@@ -52,7 +56,8 @@ class Engine(Client):
         generation_config = generation_config or {}
         backend = Backend.choose(settings.kernels)
         self.name, self.chat, self.config = name, chat, decoder.config
-        self.policy = policy or BY_NAME[settings.policy]()
+        self.policy = policy or choose_policy(settings, decoder, chat, backend)
+        self._check_budget(settings.budget, SettingsError)
         self.sampling = Sampling.of_model(generation_config)
         self.limits = limits = sizing.choose_limits(settings, self.config, decoder.dtype)
         self.settings = replace(
@@ -68,10 +73,12 @@ class Engine(Client):
         core = Core(decoder, min(chat.vocab_size, self.config.vocab_size), self.policy, limits, backend)
         self.kernels = backend.describe(core.runner.cache.pool)
         """The implementation that runs each operation."""
+        self.logits = partial(jax.jit(Decoder.logits), decoder.replace(layers=()))
+        """Float32 logits for the hidden states of a `Probe`."""
         self._stats, self._worker = core.stats, Worker(core)
         self._close = weakref.finalize(self, self._worker.close)
         logger.info(
-            "%s on %s in %s: policy %s, budget %d, %.2f GB of KV, kernels: %s",
+            "%s on %s in %s: policy %s, budget %s, %.2f GB of KV, kernels: %s",
             *(name, backend.platform, decoder.dtype, self.policy.name, settings.budget),
             limits.pool_pages * limits.page_bytes / 1e9,
             ", ".join(f"{operation} {path}" for operation, path in self.kernels.items()),
@@ -111,6 +118,18 @@ class Engine(Client):
             raise bad_ids
         return ids.astype(np.int32)
 
+    def probe(self, prompt: Prompt, *, hidden_from: int | None = None, **options: Any) -> Future[Probe]:
+        """Run a prompt without answering it. Its tokens from `hidden_from` on are computed even if cached."""
+        generation = self._prepare(as_request(prompt, {**options, "max_tokens": 1}), None)
+        sequence = generation.sequence
+        start = sequence.length if hidden_from is None else hidden_from
+        if not 0 <= start <= sequence.length:
+            raise RequestError(f"hidden_from must be from 0 to {sequence.length}, not {start}.", param="hidden_from")
+        sequence.reusable = start
+        generation.tap = Tap(start, np.zeros((sequence.length - start, self.config.hidden_size), np.float32))
+        self._worker.submit(generation)
+        return generation.tap.follow(generation.future)
+
     def warm_up(self) -> None:
         """Compile every program now. Otherwise each is compiled when it is first needed."""
         self._worker.call(lambda core: core.programs.compile())
@@ -129,6 +148,16 @@ class Engine(Client):
         self.close()
 
     def _start(self, request: Request, on_delta: Callable[[Delta], object] | None = None) -> Future[Reply]:
+        generation = self._prepare(request, on_delta)
+        self._worker.submit(generation)
+        return generation.future
+
+    def _check_budget(self, budget: Budget | None, error: Callable[[str], Exception]) -> None:
+        if budget == "auto" and self.policy.evicts and not self.policy.calibrated:
+            raise error(f"An automatic budget needs the policy intentkv, not {self.policy.name}.")
+
+    def _prepare(self, request: Request, on_delta: Callable[[Delta], object] | None) -> Generation:
+        self._check_budget(request.kv_budget, partial(RequestError, param="kv_budget"))
         prompt, limits = self.encode(request), self.limits
         budget = (request.kv_budget or self.settings.budget) if self.policy.evicts else limits.max_model_len
         salt = () if request.cache_salt is None else (request.cache_salt,)
@@ -137,10 +166,11 @@ class Engine(Client):
             find_layout(prompt, self.chat.markers),
             root=chain(*(part.encode(errors="surrogatepass") for part in (self.name, repr(self.policy), *salt))),
             budget=budget,
+            statistic=self.policy.statistic,
             max_tokens=request.max_tokens,
             limits=limits,
         )
-        generation = Generation(
+        return Generation(
             engine=self,
             sequence=sequence,
             sampling=self.sampling.for_request(request),
@@ -150,5 +180,3 @@ class Engine(Client):
             top_logprobs=request.logprobs,
             on_delta=on_delta,
         )
-        self._worker.submit(generation)
-        return generation.future

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal
 
 from intentkv_jax.chat import Grammar, ReplyReader
+from intentkv_jax.probe import Tap
 from intentkv_jax.reply import Delta, Logprob, Reply, Usage
 from intentkv_jax.sampling import Sampling
 from intentkv_jax.scheduling.sequence import Sequence
@@ -28,6 +29,7 @@ class Generation:
     eos_ids: Set[int]
     top_logprobs: int | None
     on_delta: Callable[[Delta], object] | None
+    tap: Tap | None = None
     future: Future[Reply] = field(default_factory=Future)
     _deltas: list[Delta] = field(default_factory=list)
 

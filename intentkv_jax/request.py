@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from intentkv_jax.errors import RequestError
+from intentkv_jax.settings import Budget
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -70,7 +71,7 @@ class Request:
     """Report each token's log-probability, with this many of the likeliest alternatives."""
 
     cache_salt: str | None = None
-    kv_budget: int | None = None
+    kv_budget: Budget | None = None
     """The history budget for this request, in place of the engine's."""
 
     def __post_init__(self) -> None:
@@ -78,7 +79,7 @@ class Request:
             raise RequestError("A request needs exactly one of messages, token_ids and text.")
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is None:
+            if value is None or (name, value) == ("kv_budget", "auto"):
                 continue
             if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
                 noun = "an integer" if kind is Integral else "a number"

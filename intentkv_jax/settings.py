@@ -1,10 +1,18 @@
 """Engine settings. This module imports no jax, so that a command line can read the defaults quickly."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from intentkv_jax.errors import SettingsError
 
-POLICIES = ("paper-rule", "streaming", "full")
+type Budget = int | Literal["auto"]
+
+POLICIES = ("intentkv", "paper", "paper-rule", "streaming", "snapkv", "h2o", "full")
+ABLATIONS = {
+    "intentkv": ("rule", "residual", "age", "per-head", "newest", "task"),
+    "paper": ("memory", "cross-attention", "residual"),
+}
+"""The policies that have a head, and the parts of each that can be switched off."""
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 KERNELS = ("auto", "xla", "gpu", "tpu")
 PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -13,8 +21,12 @@ PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     policy: str = "paper-rule"
-    budget: int = 8192
-    """History rows kept at a prune point, as a mean over KV heads."""
+    budget: Budget = 8192
+    """History rows kept at a prune point, as a mean over KV heads. `auto` keeps what the session needs."""
+    head: str | None = None
+    """The folder of a trained head. None gives `intentkv` the model's default head."""
+    ablate: str | None = None
+    """Parts of the policy to switch off, separated by commas."""
     page_size: int = 16
     dtype: str = "auto"
     """`auto` is float32 on the CPU and bfloat16 on an accelerator."""
@@ -41,7 +53,8 @@ class Settings:
             if (value := getattr(self, name)) not in allowed:
                 raise SettingsError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
         optional = ("kv_memory", "max_model_len", "yarn_original_length", "max_sequences", "max_step_tokens")
-        for name in ("budget", *(name for name in optional if getattr(self, name) is not None)):
+        given = [name for name in optional if getattr(self, name) is not None]
+        for name in given if self.budget == "auto" else ["budget", *given]:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int) or value < 1:
                 raise SettingsError(f"{name} must be a positive integer, not {value!r}.")
@@ -49,3 +62,14 @@ class Settings:
             raise SettingsError(f"yarn_factor must be from 1 to 1024, not {self.yarn_factor!r}.")
         if self.yarn_original_length is not None and self.yarn_factor is None:
             raise SettingsError("yarn_original_length needs yarn_factor.")
+        if self.head is not None and self.policy not in ABLATIONS:
+            raise SettingsError(f"The policy {self.policy} has no head.")
+        if self.head is None and self.policy == "paper":
+            raise SettingsError("The policy paper needs a head: train one with `python -m train.residual --policy paper`.")
+        parts = ABLATIONS.get(self.policy, ())
+        for part in self.ablated.difference(parts):
+            raise SettingsError(f"{self.policy} has no part {part!r} to ablate. It has: {', '.join(parts) or 'none'}.")
+
+    @property
+    def ablated(self) -> frozenset[str]:
+        return frozenset(part.strip() for part in self.ablate.split(",")) if self.ablate else frozenset()

@@ -22,8 +22,12 @@ class Turn:
 
     start: int
     end: int
-    from_user: bool
-    """Whether it holds a real user message."""
+    task: tuple[int, int] = (0, 0)
+    """The span of the last real user message so far."""
+
+    @property
+    def from_user(self) -> bool:
+        return self.task[1] > self.start
 
 
 @dataclass(frozen=True)
@@ -46,9 +50,10 @@ def find_layout(tokens: Int[np.ndarray, " n"], markers: Markers | None) -> Layou
         return Layout()
     first = int(system.argmin())
     turns = []
-    opened = first
+    opened, task = first, (0, 0)
     for index in np.flatnonzero(assistant):
-        from_user = not (tool[opened:index] | system[opened:index]).all()
-        turns.append(Turn(int(starts[opened]), int(starts[index]), from_user))
+        for user in opened + np.flatnonzero(~(tool[opened:index] | system[opened:index]))[-1:]:
+            task = int(starts[user]), int(starts[user + 1])
+        turns.append(Turn(int(starts[opened]), int(starts[index]), task))
         opened = int(index) + 1
     return Layout(int(starts[first]) if first else 0, tuple(turns))

@@ -1,6 +1,6 @@
 """Operations on a pool of KV pages. Each has one entry point, a plain reference, and GPU and TPU kernels."""
 
-from pallas_kernels.attention import Segments, Work, paged_attention, plan_attention
+from pallas_kernels.attention import Segments, Work, attention_received, paged_attention, plan_attention
 from pallas_kernels.backend import Backend
 from pallas_kernels.gather import gather_pages
 from pallas_kernels.pages import SENTINEL, Pool
@@ -13,6 +13,7 @@ __all__ = [
     "Pool",
     "Segments",
     "Work",
+    "attention_received",
     "gather_pages",
     "paged_attention",
     "plan_attention",

@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
-from intentkv_jax.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Settings
+from intentkv_jax.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Budget, Settings
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
@@ -23,11 +23,20 @@ def parse_size(text: str) -> int:
     return int(Decimal(number) * (1024 if binary else 1000) ** power)
 
 
+def parse_budget(text: str) -> Budget:
+    try:
+        return "auto" if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a count of rows nor auto") from None
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", required=True, help=MODEL_HELP)
     add("--policy", choices=POLICIES, help="what to evict (default: %(default)s)")
-    add("--budget", type=int, metavar="ROWS", help="history rows kept per KV head (default: %(default)s)")
+    add("--budget", type=parse_budget, metavar="ROWS", help="history kept per KV head, or auto (default: %(default)s)")
+    add("--head", metavar="FOLDER", help="a trained head (default: the model's own)")
+    add("--ablate", metavar="PARTS", help="parts of the policy to switch off, separated by commas")
     add("--page-size", type=int, choices=PAGE_SIZES, help="rows in a KV page (default: %(default)s)")
     add("--dtype", choices=DTYPES, help="of weights and KV (default: %(default)s)")
     add("--kv-memory", type=parse_size, metavar="SIZE", help="as 55GB or 512MiB (default: from free memory)")

@@ -17,7 +17,7 @@ from jaxtyping import Int
 
 from intentkv_jax.cache.allocator import PageAllocator
 from intentkv_jax.cache.slot_map import SlotMap
-from intentkv_jax.policies.query_memory import QueryMemory
+from intentkv_jax.policies.statistics import Tally
 
 HOST_BYTES = 2**31
 """Snapshots are dropped when their bookkeeping on the host passes this size."""
@@ -57,7 +57,7 @@ class Snapshot:
     tail: bytes
     """The int32 tokens after the boundary."""
     slots: SlotMap
-    memory: QueryMemory
+    tally: Tally
     is_system: bool = False
     """It ends with a system span, which many sessions share: none of them supersedes it."""
     standing: Standing = Standing.CURRENT
@@ -65,7 +65,7 @@ class Snapshot:
     host_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.host_bytes = 1024 + len(self.tail) + 8 * self.slots.size + self.memory.nbytes
+        self.host_bytes = 1024 + len(self.tail) + 8 * self.slots.size + self.tally.nbytes
 
 
 _tail = attrgetter("tail")

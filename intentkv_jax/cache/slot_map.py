@@ -60,6 +60,11 @@ class SlotMap:
         older[self.heads(), self.logical] = self.physical
         return np.column_stack([older, *self.tail])
 
+    def holders(self) -> Int[np.ndarray, " columns"]:
+        """How many heads hold each logical page."""
+        older = np.bincount(self.logical, minlength=self.tail_start)
+        return np.pad(older, (0, len(self.tail)), constant_values=len(self.counts))
+
     def extend(self, columns: Int[np.ndarray, "columns heads"]) -> Self:
         return replace(self, tail=(*self.tail, *columns))
 

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
 from intentkv_jax.model import Decoder, Layer
 from intentkv_jax.model.decoder import Hidden, Queries
 from intentkv_jax.model.rope import Rotation
-from intentkv_jax.scheduling.limits import MAX_INPUT_CHUNKS, Limits
-from pallas_kernels import Backend, Segments, Work, paged_attention, plan_attention
+from intentkv_jax.policies import Policy
+from intentkv_jax.policies.statistics import AttentionReceived, QueryMemory
+from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits
+from pallas_kernels import Backend, Segments, Work, attention_received, paged_attention, plan_attention
 
 SAMPLED = -1
 """In place of a token id: the seat's last sampled token, which the host has not seen yet."""
@@ -24,42 +26,38 @@ class Batch(NamedTuple):
     """A step's chunks, packed in order. Padding chunks have length 0."""
 
     tokens: Int[Array, " tokens"]
-    chunks: Int[Array, "4 chunks"]
-    """Each chunk's seat, first position, length, and first position whose query goes into QueryMemory."""
+    chunks: Int[Array, "5 chunks"]
+    """Each chunk's seat, first position, length, first observed position, and count of pages that are never evicted."""
     evicted: Int[Array, "chunks heads"]
     """How many pages each head has lost."""
 
 
 class Outputs(NamedTuple):
+    hidden: Hidden
     last_hidden: Float[Array, "seats hidden"]
     """By chunk: the state of its last token."""
-    query_sums: tuple[Float[Array, "heads group dim"], ...]
-    """For the chunks that have input tokens, in order."""
+    sums: tuple[Float[Array, "..."], ...]
+    """The policy's statistic, for the chunks that have observed tokens, in order."""
 
 
 class Plan(NamedTuple):
-    """What the layers need of a batch. It is worked out for all of them at once."""
+    """What the layers need of a batch. It is worked out for all of them at once, on a leading axis."""
 
     rotation: Rotation
     page: Int[Array, "layers tokens kv_heads"]
     """Where each token's row is written."""
     row: Int[Array, "tokens kv_heads"]
     works: tuple[Work, ...]
-    in_input: Bool[Array, "input_chunks tokens"]
+    observed: Segments
+    """The observed tokens of each chunk that has any, against the rows past its never-evicted pages."""
     last: Int[Array, " seats"]
 
 
 def prepare(
-    decoder: Decoder,
-    cache: PagedCache,
-    last_tokens: Int[Array, " seats"],
-    batch: Batch,
-    *,
-    limits: Limits,
-    backend: Backend,
+    decoder: Decoder, cache: PagedCache, last_tokens: Int[Array, " seats"], batch: Batch, *, limits: Limits, backend: Backend
 ) -> tuple[Hidden, Plan]:
     config, page_size, count = decoder.config, limits.page_size, len(batch.tokens)
-    seat, first_position, length, input_start = batch.chunks
+    seat, first_position, length, observed_from, fixed = batch.chunks
     end = jnp.cumsum(length)
     start = end - length
     index = jnp.arange(count)
@@ -68,47 +66,84 @@ def prepare(
     positions = jnp.where(real, first_position[chunk] + index - start[chunk], 0)
     x, rotation = decoder.embed(jnp.where(batch.tokens == SAMPLED, last_tokens[seat[chunk]], batch.tokens), positions)
 
+    offset = (seat[:, None] * limits.heads + jnp.arange(limits.heads)[None]) * limits.table_width
+    rows_before = first_position[:, None] - batch.evicted * page_size
+    entry = (offset - batch.evicted)[chunk] + (positions // page_size)[:, None]
+
     def by_layer(heads: Array) -> Array:
         return heads.reshape(len(heads), config.num_layers, -1).swapaxes(0, 1)
 
-    def plan_layer(table_offset: Array, rows_before: Array) -> tuple[Work, ...]:
-        return plan_attention(
-            Segments(start, length, table_offset, rows_before), count, config.group, cache.pool, backend
-        )
+    def segments(start: Array, length: Array, offset: Array, rows_before: Array) -> Segments:
+        return jax.vmap(partial(Segments, start, length))(by_layer(offset), by_layer(rows_before))
 
-    offset = (seat[:, None] * limits.heads + jnp.arange(limits.heads)[None]) * limits.table_width
-    entry = (offset - batch.evicted)[chunk] + (positions // page_size)[:, None]
-    input_rank = jnp.cumsum(input_start < first_position + length) - 1
-    in_input = real & (positions >= input_start[chunk])
+    plan_layer = partial(plan_attention, tokens=count, group=config.group, pool=cache.pool, backend=backend)
+    unobserved = observed_from - first_position
+    which = jnp.flatnonzero(unobserved < length, size=MAX_OBSERVED_CHUNKS, fill_value=len(length))
+    observed = (
+        start + unobserved,
+        length - unobserved,
+        offset + fixed[:, None],
+        rows_before + (unobserved - fixed * page_size)[:, None],
+    )
     return x, Plan(
         rotation=rotation,
         page=by_layer(jnp.where(real[:, None], cache.table[entry], NOWHERE)),
         row=jnp.broadcast_to((positions % page_size)[:, None], (count, config.num_kv_heads)),
-        works=jax.vmap(plan_layer)(by_layer(offset), by_layer(first_position[:, None] - batch.evicted * page_size)),
-        in_input=in_input[None] & (input_rank[chunk][None] == jnp.arange(MAX_INPUT_CHUNKS)[:, None]),
+        works=jax.vmap(plan_layer)(segments(start, length, offset, rows_before)),
+        observed=segments(*(field.at[which].get(mode="fill", fill_value=0) for field in observed)),
         last=jnp.pad(jnp.maximum(end - 1, 0), (0, limits.max_sequences - len(end))),
     )
 
 
+type Observe = Callable[[Queries, Float[Array, "tokens heads"], PagedCache, Segments], Any]
+"""(queries, their softmax sums, the cache, the layer's observed segments) -> what to keep of a layer"""
+
+
 def run_layer(
-    layer: Layer, cache: PagedCache, x: Hidden, plan: Plan, index: Int[Array, ""], *, backend: Backend
-) -> tuple[PagedCache, Hidden, Queries]:
+    layer: Layer, cache: PagedCache, x: Hidden, plan: Plan, index: Int[Array, ""], *, backend: Backend, observe: Observe
+) -> tuple[PagedCache, Hidden, Any]:
     q, k, v = layer.before_attention(x, plan.rotation)
-    pool = cache.pool.at[plan.page[index], :, plan.row].set(jnp.stack([k, v], axis=2), mode="drop")
-    works = jax.tree.map(lambda field: field[index], plan.works)
-    x = layer.after_attention(x, paged_attention(q, pool, cache.table, works, backend))
-    return cache._replace(pool=pool), x, q
+    page, works, observed = jax.tree.map(lambda field: field[index], (plan.page, plan.works, plan.observed))
+    cache = cache._replace(pool=cache.pool.at[page, :, plan.row].set(jnp.stack([k, v], axis=2), mode="drop"))
+    attended, log2_sums = paged_attention(q, cache.pool, cache.table, works, backend)
+    return cache, layer.after_attention(x, attended), observe(q, log2_sums, cache, observed)
 
 
-def conclude(decoder: Decoder, x: Hidden, plan: Plan, queries: list[Queries], *, sum_queries: bool) -> Outputs:
-    config, sums = decoder.config, ()
-    if sum_queries:
-        # A NaN in one sequence must not reach another's sum as 0 * NaN.
-        flat = jnp.concatenate([q.reshape(len(q), -1) for q in queries], axis=1)
-        flat = jnp.where(jnp.isfinite(flat), flat, 0)
-        total = jnp.matmul(plan.in_input.astype(x.dtype), flat, precision="highest", preferred_element_type=jnp.float32)
-        sums = tuple(total.reshape(MAX_INPUT_CHUNKS, -1, config.group, config.head_dim))
-    return Outputs(decoder.finish(x[plan.last]), sums)
+def _observe(policy: Policy, limits: Limits, q: Queries, sums: Array, cache: PagedCache, observed: Segments) -> Any:
+    if isinstance(policy.statistic, AttentionReceived):
+        rows = limits.table_width * limits.page_size
+        return attention_received(q, sums, cache.pool, cache.table, observed, rows, "sum").sum(axis=1)
+    return q if policy.statistic else None
+
+
+def sum_queries(
+    queries: list[Queries], start: Int[Array, " spans"], length: Int[Array, " spans"], group: int
+) -> Float[Array, "spans heads group dim"]:
+    """All layers' queries, summed over each span of the batch in one product."""
+    flat = jnp.concatenate([q.reshape(len(q), -1) for q in queries], axis=1)
+    # A NaN in one sequence must not reach another's sum as 0 * NaN.
+    flat = jnp.where(jnp.isfinite(flat), flat, 0)
+    rank = jnp.arange(len(flat))[None] - start[:, None]
+    inside = ((rank >= 0) & (rank < length[:, None])).astype(flat.dtype)
+    total = jnp.matmul(inside, flat, precision="highest", preferred_element_type=jnp.float32)
+    return total.reshape(len(start), -1, group, queries[0].shape[2])
+
+
+def conclude(
+    decoder: Decoder, cache: PagedCache, params: Any, plan: Plan, states: list[Hidden], seen: list[Any], *, policy: Policy
+) -> tuple[PagedCache, Outputs]:
+    """`states` has each layer's input, then the last one's output. `seen` has what `observe` kept of each."""
+    sums: Any = ()
+    if isinstance(policy.statistic, QueryMemory):
+        sums = sum_queries(seen, plan.observed.start[0], plan.observed.length[0], decoder.config.group)
+    elif policy.statistic:
+        sums = sum(seen)
+    if cache.residuals is not None:
+        page = plan.page.swapaxes(0, 1).reshape(len(plan.row), -1)
+        residuals = policy.annotate(params, jnp.stack(states[:-1], axis=1))
+        cache = cache._replace(residuals=cache.residuals.at[page, plan.row[:, :1]].set(residuals, mode="drop"))
+    hidden = decoder.finish(states[-1])
+    return cache, Outputs(hidden, hidden[plan.last], tuple(sums))
 
 
 class Forward(NamedTuple):
@@ -119,20 +154,21 @@ class Forward(NamedTuple):
     conclude: Callable[..., Any]
 
     @classmethod
-    def create(cls, limits: Limits, backend: Backend, sum_queries: bool) -> "Forward":
+    def create(cls, policy: Policy, limits: Limits, backend: Backend) -> "Forward":
         return cls(
             partial(prepare, limits=limits, backend=backend),
-            jax.jit(partial(run_layer, backend=backend)),
-            partial(conclude, sum_queries=sum_queries),
+            jax.jit(partial(run_layer, backend=backend, observe=partial(_observe, policy, limits))),
+            partial(conclude, policy=policy),
         )
 
     def __call__(
-        self, decoder: Decoder, cache: PagedCache, last_tokens: Int[Array, " seats"], batch: Batch
-    ) -> tuple[PagedCache, Outputs]:
+        self, decoder: Decoder, cache: PagedCache, params: Any, last_tokens: Int[Array, " seats"], batch: Batch
+    ) -> tuple[PagedCache, Any]:
         ends = decoder.replace(layers=())
         x, plan = self.prepare(ends, cache, last_tokens, batch)
-        queries = []
+        states, seen = [x], []
         for index, layer in enumerate(decoder.layers):
-            cache, x, q = self.run_layer(layer, cache, x, plan, np.int32(index))
-            queries.append(q)
-        return cache, self.conclude(ends, x, plan, queries)
+            cache, x, kept = self.run_layer(layer, cache, x, plan, np.int32(index))
+            states.append(x)
+            seen.append(kept)
+        return self.conclude(ends, cache, params, plan, states, seen)

@@ -10,6 +10,7 @@ import jax
 
 from intentkv_jax.folders import cache_folder
 from intentkv_jax.stats import Stats
+from pallas_kernels import Backend
 
 GPU_OPTIONS = {
     # cuBLAS is as fast at these shapes, and needs no minutes of autotuning.
@@ -17,6 +18,10 @@ GPU_OPTIONS = {
     # That pass counts the donated pool three times, then recomputes values to save memory that is not short.
     "xla_disable_hlo_passes": "rematerialization",
 }
+
+
+def compiler_options(backend: Backend) -> dict[str, Any]:
+    return GPU_OPTIONS if backend.platform == "gpu" else {}
 
 
 def enable_compile_cache() -> None:
@@ -33,11 +38,11 @@ def shapes_of(tree: Any) -> Any:
 class Programs:
     """Programs are compiled ahead of time, so that a call with another shape fails instead of compiling."""
 
-    def __init__(self, stats: Stats, platform: str) -> None:
+    def __init__(self, stats: Stats, backend: Backend) -> None:
         self._stats = stats
         self._sources: dict[Hashable, tuple[Any, Any]] = {}
         self._compiled: dict[Hashable, Any] = {}
-        self._options = GPU_OPTIONS if platform == "gpu" else {}
+        self._options = compiler_options(backend)
 
     def define(self, key: Hashable, function: Callable[..., Any], *like: Any, donate: int | None = None) -> None:
         """`like` are arguments of the right shapes. In their place, one function may give them when needed."""

@@ -14,6 +14,7 @@ from intentkv_jax.device.forward import SAMPLED, Batch, Forward, Outputs
 from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
 from intentkv_jax.device.programs import Programs, shapes_of
 from intentkv_jax.model import Decoder
+from intentkv_jax.policies import Policy
 from intentkv_jax.scheduling.limits import Limits, fit
 from intentkv_jax.scheduling.step import Chunk, Step
 from pallas_kernels import Backend
@@ -23,16 +24,15 @@ INSTALL_COLUMNS = 512
 
 
 class Runner:
-    def __init__(
-        self, decoder: Decoder, limits: Limits, backend: Backend, programs: Programs, sum_queries: bool
-    ) -> None:
+    def __init__(self, decoder: Decoder, policy: Policy, limits: Limits, backend: Backend, programs: Programs) -> None:
         self._decoder, self._limits, self._programs = decoder, limits, programs
-        self.cache = PagedCache.create(limits, decoder.config.head_dim, decoder.dtype)
+        self.cache = PagedCache.create(limits, decoder.config.head_dim, decoder.dtype, policy.annotates)
+        self._params = policy.params
         # An accelerator wants one launch for the whole pass. The CPU loses nothing by a call a layer, and so
         # compiles one layer instead of all.
         self._staged = backend.platform == "cpu"
         for size in limits.step_sizes:
-            self._define_forward(Forward.create(limits, backend, sum_queries), size)
+            self._define_forward(Forward.create(policy, limits, backend), size)
         for name, function, columns in (
             ("install", paged_cache.set_entries, INSTALL_COLUMNS),
             ("grow", paged_cache.add_pages, GROWTH_COLUMNS),
@@ -54,31 +54,29 @@ class Runner:
             return None
         size = fit(self._limits.step_sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
         run = self._forward(size)
-        self.cache, outputs = run(self._decoder, self.cache, last_tokens, self._pack(step.chunks, size))
-        for total in outputs.query_sums[: sum(chunk.input_start < chunk.end for chunk in step.chunks)]:
+        self.cache, outputs = run(self._decoder, self.cache, self._params, last_tokens, self._pack(step.chunks, size))
+        for total in outputs.sums[: sum(chunk.observed_from < chunk.end for chunk in step.chunks)]:
             total.copy_to_host_async()
         return outputs
 
     def _define_forward(self, forward: Forward, size: int) -> None:
         programs, decoder, cache = self._programs, self._decoder, shapes_of(self.cache)
-        inputs = (cache, np.zeros(self._limits.max_sequences, np.int32), self._pack([], size))
+        inputs = (np.zeros(self._limits.max_sequences, np.int32), self._pack([], size))
         if not self._staged:
-            programs.define(("forward", size), forward.__call__, decoder, *inputs, donate=1)
+            programs.define(("forward", size), forward.__call__, decoder, cache, self._params, *inputs, donate=1)
             return
-        ends, layers, config = decoder.replace(layers=()), decoder.layers, decoder.config
-        q = jax.ShapeDtypeStruct((size, config.num_heads, config.head_dim), decoder.dtype)
+        ends, layers, params = decoder.replace(layers=()), decoder.layers, self._params
 
-        def prepared() -> tuple:
-            return programs.trace(("prepare", size)).out_info
+        def layer_inputs() -> tuple:
+            return layers[0], cache, *programs.trace(("prepare", size)).out_info, np.int32(0)
 
-        programs.define(("prepare", size), forward.prepare, ends, *inputs)
-        programs.define(
-            ("run_layer", size),
-            forward.run_layer,
-            lambda: (layers[0], cache, *prepared(), np.int32(0)),
-            donate=1,
-        )
-        programs.define(("conclude", size), forward.conclude, lambda: (ends, *prepared(), [q] * len(layers)))
+        def last_inputs() -> tuple:
+            _, x, seen = programs.trace(("run_layer", size)).out_info
+            return ends, cache, params, layer_inputs()[3], [x] * (len(layers) + 1), [seen] * len(layers)
+
+        programs.define(("prepare", size), forward.prepare, ends, cache, *inputs)
+        programs.define(("run_layer", size), forward.run_layer, layer_inputs, donate=1)
+        programs.define(("conclude", size), forward.conclude, last_inputs, donate=1)
 
     def _forward(self, size: int) -> Callable[..., tuple[PagedCache, Outputs]]:
         if not self._staged:
@@ -107,13 +105,13 @@ class Runner:
 
     def _pack(self, chunks: list[Chunk], size: int) -> Batch:
         count = min(size, self._limits.max_sequences)
-        tokens, table = np.zeros(size, np.int32), np.zeros((4, count), np.int32)
+        tokens, table = np.zeros(size, np.int32), np.zeros((5, count), np.int32)
         evicted = np.zeros((count, self._limits.heads), np.int32)
         at = 0
-        for index, (seat, start, end, input_start, _) in enumerate(chunks):
+        for index, (seat, start, end, observed_from, _) in enumerate(chunks):
             sequence, length = seat.sequence, end - start
             tokens[at : at + length] = sequence.tokens[start:end] if start < sequence.length else SAMPLED
-            table[:, index] = seat.index, start, length, input_start
+            table[:, index] = seat.index, start, length, observed_from, sequence.fixed_columns
             evicted[index] = seat.slots.tail_start - seat.slots.counts
             at += length
         return Batch(tokens, table, evicted)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Runs a policy's score over the candidates of a prune point."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,56 +11,85 @@ from intentkv_jax.cache.slot_map import ranks
 from intentkv_jax.device.paged_cache import PagedCache
 from intentkv_jax.device.programs import Programs
 from intentkv_jax.model import ModelConfig
-from intentkv_jax.policies import Candidates, Policy
+from intentkv_jax.policies.base import Candidates, Place, Policy
+from intentkv_jax.policies.statistics import AttentionReceived, Value
 from intentkv_jax.scheduling.limits import Limits, fit
 from intentkv_jax.scheduling.sessions import Prune
+from intentkv_jax.scheduling.step import Seat
+from intentkv_jax.turns import Turn
 from pallas_kernels import SCORE_BLOCK, SENTINEL, Backend
 
 
 class Scorer:
     def __init__(
-        self,
-        policy: Policy,
-        cache: PagedCache,
-        config: ModelConfig,
-        limits: Limits,
-        backend: Backend,
-        programs: Programs,
+        self, policy: Policy, cache: PagedCache, config: ModelConfig, limits: Limits, backend: Backend, programs: Programs
     ) -> None:
-        self._limits, self._programs = limits, programs
+        self._policy, self._limits, self._programs = policy, limits, programs
         self._per_block = SCORE_BLOCK // limits.page_size
-        self._no_memory = np.zeros((limits.heads, config.group, config.head_dim), np.float32)
+        self._by_position = isinstance(policy.statistic, AttentionReceived)
+        self._shape: tuple[int, ...] = (limits.heads, config.group, config.head_dim)
+        if self._by_position or not policy.statistic:
+            self._shape = (limits.max_columns * limits.page_size * self._by_position,)
 
-        most = min(limits.heads * limits.max_columns, limits.pool_pages) // self._per_block + limits.heads
-        sizes = [most]
-        while sizes[0] > 16 * limits.heads:
-            sizes.insert(0, -(-sizes[0] // 4))
-        self._sizes = tuple(sizes)
+        blocks_a_head = [min(limits.max_columns, limits.pool_pages // limits.heads) // self._per_block + 2]
+        while blocks_a_head[0] > 16:
+            blocks_a_head.insert(0, -(-blocks_a_head[0] // 4))
+        self._sizes = tuple(blocks * limits.heads for blocks in blocks_a_head)
 
-        def score(cache: PagedCache, pages: Array, logical: Array, head: Array, memory: Array) -> Array:
-            return policy.score(Candidates(cache.pool, pages, logical, head, memory, limits.max_columns, backend))
+        def score(cache: PagedCache, params: Any, listing: tuple[Array, ...], statistic: Array, place: Array) -> Array:
+            pages, logical, head = listing
+            return policy.score(
+                Candidates(
+                    pool=cache.pool,
+                    residuals=cache.residuals,
+                    pages=pages,
+                    logical=logical,
+                    head=head,
+                    statistic=statistic,
+                    params=params,
+                    place=Place(*place),
+                    heads=limits.heads,
+                    max_columns=limits.max_columns,
+                    backend=backend,
+                )
+            )
 
+        statistic, place = np.zeros(self._shape, np.float32), np.zeros(len(Place._fields), np.int32)
         for size in self._sizes if policy.evicts else ():
             pages, head = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size, self._per_block), (size,)))
-            programs.define(("score", size), score, cache, pages, pages, head, self._no_memory)
+            programs.define(("score", size), score, cache, policy.params, (pages, pages, head), statistic, place)
+
+    def read_sum(self, seat: Seat, total: Array) -> Value:
+        """A chunk's sum on the host. Attention comes by live row, and is kept by position."""
+        if not self._by_position:
+            return np.array(total)
+        live = np.flatnonzero(seat.slots.holders())[seat.sequence.fixed_columns :]
+        by_page = np.zeros((seat.slots.columns, self._limits.page_size), np.float32)
+        by_page[live] = np.asarray(total).reshape(-1, by_page.shape[1])[: len(live)]
+        return by_page.reshape(-1)
 
     def start(self, cache: PagedCache, prune: Prune) -> Callable[[], Float[np.ndarray, " n"]]:
         """Begin scoring. The result waits for the device, and gives one score a candidate."""
-        limits, slots, per_block = self._limits, prune.slots, self._per_block
-        candidate = slots.logical >= prune.start
-        counts = slots.counts - prune.start
+        limits, per_block, history = self._limits, self._per_block, prune.boundary.history
+        slots = prune.slots.fold(prune.slots.columns) if self._policy.reads_input else prune.slots
+        listed = slots.logical >= history.start
+        counts = slots.counts - history.start
         blocks = -(-counts // per_block)
         size = fit(self._sizes, blocks.sum())
-        place = ranks(counts, (np.cumsum(blocks) - blocks) * per_block)
+        at = ranks(counts, (np.cumsum(blocks) - blocks) * per_block)
         pages, logical = (np.full((size, per_block), pad, np.int32) for pad in (SENTINEL, limits.max_columns))
-        pages.reshape(-1)[place], logical.reshape(-1)[place] = (
-            slots.physical[candidate],
-            slots.logical[candidate],
-        )
+        pages.reshape(-1)[at], logical.reshape(-1)[at] = slots.physical[listed], slots.logical[listed]
         # Padding is spread over the heads, so that sums by head do not pile up on one address.
         head = np.arange(size, dtype=np.int32) % limits.heads
         head[: blocks.sum()] = np.repeat(np.arange(limits.heads), blocks)
-        memory = self._no_memory if prune.memory is None else prune.memory
-        scores = self._programs["score", size](cache, pages, logical, head, memory)
+
+        statistic = np.zeros(self._shape, np.float32)
+        if prune.value is not None:
+            statistic[: len(prune.value)] = prune.value
+        turn = prune.boundary.turn or Turn(0, 0)
+        place = np.array([turn.start, turn.end, *turn.task, history.least], np.int32)
+        scores = self._programs["score", size](cache, self._policy.params, (pages, logical, head), statistic, place)
         scores.copy_to_host_async()
-        return lambda: np.asarray(scores).reshape(-1)[place]
+        if self._policy.reads_input:
+            at = at[slots.logical[listed] < history.end]
+        return lambda: np.asarray(scores).reshape(-1)[at]

@@ -1,11 +1,11 @@
 """The small files of a model's folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from intentkv_jax.errors import ModelError
 from intentkv_jax.model.config import ModelConfig
+from intentkv_jax.stored import read_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -25,18 +25,7 @@ TOKENIZER_FILES = (
 )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ModelError(f"{path.parent} has no {path.name}.") from None
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise ModelError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object.")
-    return content
+
 
 
 def read_config(

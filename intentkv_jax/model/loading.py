@@ -1,7 +1,6 @@
 """Loads a decoder from either kind of folder, and converts one kind to the other."""
 
 import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,12 +11,13 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from intentkv_jax.errors import ModelError
-from intentkv_jax.model.checkpoint import is_checkpoint, read_checkpoint, write_checkpoint
+from intentkv_jax.model.checkpoint import CHECKPOINT, read_checkpoint
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import Decoder
 from intentkv_jax.model.folder import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, read_config
 from intentkv_jax.model.hub import find_model
 from intentkv_jax.model.weights import read_safetensors
+from intentkv_jax.stored import new_folder
 
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -38,8 +38,6 @@ def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None
     """Write the model to the folder `out` as an Orbax checkpoint, in `dtype` or else as it is stored."""
     dtype = None if dtype is None else _float_dtype(dtype)
     out = Path(out).expanduser().resolve()
-    # The folder is built under another name, so that `out` is either whole or absent.
-    partial = out.parent / f".{out.name}.partial-{uuid.uuid4().hex[:8]}"
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} already exists and is not an empty folder. Choose another, or remove it.")
@@ -48,23 +46,20 @@ def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None
             name: stored if dtype is None else stored.astype(dtype, copy=False)
             for name, stored in _read_weights(source, read_config(source))
         }
-        partial.mkdir(parents=True)
-        write_checkpoint(partial, weights)
-        # The config goes last: without it, what a kill leaves behind is not taken for a model.
-        for file in (*TOKENIZER_FILES, GENERATION_CONFIG, CONFIG):
-            if (source / file).is_file():
-                (partial / file).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source / file, partial / file)
-        partial.rename(out)
+        with new_folder(out) as partial:
+            CHECKPOINT.write(partial, weights)
+            # The config goes last: without it, what a kill leaves behind is not taken for a model.
+            for file in (*TOKENIZER_FILES, GENERATION_CONFIG, CONFIG):
+                if (source / file).is_file():
+                    (partial / file).parent.mkdir(exist_ok=True)
+                    shutil.copyfile(source / file, partial / file)
     except OSError as error:
         raise ModelError(f"Cannot write {out}: {error}.") from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return out
 
 
 def _read_weights(folder: Path, config: ModelConfig) -> Iterator[tuple[str, Float[np.ndarray, "..."]]]:
-    return read_checkpoint(folder, config) if is_checkpoint(folder) else read_safetensors(folder, config)
+    return read_checkpoint(folder, config) if CHECKPOINT.holds(folder) else read_safetensors(folder, config)
 
 
 def _float_dtype(dtype: DTypeLike) -> np.dtype:

@@ -2,28 +2,88 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels import Backend, Pool
+from intentkv_jax.policies.statistics import Statistic
+from pallas_kernels import SENTINEL, Backend, Pool, gather_pages, rule_scores
+
+type Scores = Float[Array, "blocks pages"]
+
+
+class Place(NamedTuple):
+    """Where a prune point lies in its session. All but `budget` are token positions."""
+
+    input_start: Int[Array, ""]
+    input_end: Int[Array, ""]
+    task_start: Int[Array, ""]
+    """The last real user message. It is empty if there has been none."""
+    task_end: Int[Array, ""]
+    budget: Int[Array, ""]
+    """In pages a head. For an automatic budget, the least that it can be."""
 
 
 @dataclass(frozen=True)
 class Candidates:
-    """The full pages of one session's history that may be evicted, in blocks that each belong to one head."""
+    """The pages of one session that may be evicted, in blocks that each belong to one head.
+
+    The count of blocks is a multiple of the count of heads.
+    """
 
     pool: Pool
+    residuals: Float[Array, "pool_pages page_size"] | None
+    """What `Policy.annotate` gave for each row of the pool."""
     pages: Int[Array, "blocks pages"]
     """Physical pages. Padding is the sentinel, and its scores are ignored."""
     logical: Int[Array, "blocks pages"]
     """Each page's place in the session. Padding has `max_columns`."""
     head: Int[Array, " blocks"]
     """layer * kv_heads + kv_head"""
-    memory: Float[Array, "heads group dim"]
-    """QueryMemory, with the current input in it. Zeros unless the policy sets `uses_memory`."""
+    statistic: Float[Array, "..."] | None
+    """The value of the policy's statistic, with the current input in it."""
+    params: Any
+    place: Place
+    heads: int
     max_columns: int
     backend: Backend
+
+    @property
+    def page_size(self) -> int:
+        return self.pool.shape[2]
+
+    @property
+    def history_end(self) -> Int[Array, ""]:
+        """The first logical page that touches the current input."""
+        return self.place.input_start // self.page_size
+
+    def rule(self) -> Float[Array, "blocks pages page_size"]:
+        """The attention that QueryMemory pays to each row of history, in its own head (equation 3)."""
+        pages = jnp.where(self.logical < self.history_end, self.pages, SENTINEL)
+        attention = rule_scores(jnp.asarray(self.statistic), self.pool, pages, self.head, self.backend)
+        return attention.reshape(*pages.shape, self.page_size)
+
+    def sum_heads(self, rows: Float[Array, "blocks pages *row"]) -> Float[Array, "max_columns *row"]:
+        """Values by candidate, summed over the heads into values by logical page."""
+        return jnp.zeros((self.max_columns, *rows.shape[2:])).at[self.logical].add(rows, mode="drop")
+
+    def mean_keys(self) -> Float[Array, "positions dim"]:
+        """Each position's key, as a mean over all heads. Evicted positions have zeros."""
+
+        def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+            keys = gather_pages(self.pool, part[0], self.backend)[:, :, 0]
+            return total.at[part[1]].add(keys.astype(jnp.float32), mode="drop"), None
+
+        # A few blocks at a time, because all of a session's keys can be gigabytes.
+        parts = tuple(x.reshape(-1, self.heads, x.shape[1]) for x in (self.pages, self.logical))
+        total, _ = jax.lax.scan(add, jnp.zeros((self.max_columns, *self.pool.shape[2:])), parts)
+        return total.reshape(-1, total.shape[2]) / self.heads
+
+    def best_row(self, by_position: Float[Array, "..."]) -> Scores:
+        """A score for each position of the session, as one kept set. A page scores as its best row."""
+        return by_position.reshape(self.max_columns, self.page_size).max(axis=1)[self.logical]
 
 
 @dataclass(frozen=True)
@@ -32,10 +92,29 @@ class Policy(ABC):
 
     name: ClassVar[str]
     evicts: ClassVar[bool] = True
-    uses_memory: ClassVar[bool] = False
+    annotates: ClassVar[bool] = False
+    reads_input: ClassVar[bool] = False
+    """List the current input's pages after the candidates. Their scores are ignored."""
+    calibrated: ClassVar[bool] = False
+    """A page is worth keeping exactly when its score is positive, so the budget can be automatic."""
+
+    @property
+    def statistic(self) -> Statistic | None:
+        return None
+
+    @property
+    def params(self) -> Any:
+        """Learned arrays. They reach `annotate` and `score` as arguments, so no program embeds them."""
+        return None
+
+    def annotate(
+        self, params: Any, inputs: Float[Array, "tokens layers hidden"]
+    ) -> Float[Array, "tokens heads"]:
+        """With `annotates`: one number for each new row, from the layers' inputs. It stays with the row."""
+        raise NotImplementedError
 
     @abstractmethod
-    def score(self, candidates: Candidates) -> Float[Array, "blocks pages"]:
+    def score(self, candidates: Candidates) -> Scores:
         """How much each page is worth keeping. It runs under `jax.jit`.
 
         All heads compete for one budget. A score that is the same in every head gives one kept set.

@@ -3,14 +3,13 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
 
-from intentkv_jax.policies.base import Candidates, Policy
+from intentkv_jax.policies.base import Candidates, Policy, Scores
 
 
 @dataclass(frozen=True)
 class Streaming(Policy):
     name = "streaming"
 
-    def score(self, candidates: Candidates) -> Float[Array, "blocks pages"]:
+    def score(self, candidates: Candidates) -> Scores:
         return candidates.logical.astype(jnp.float32)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-MAX_INPUT_CHUNKS = 8
-"""The most chunks in one step that return a sum of queries."""
+MAX_OBSERVED_CHUNKS = 8
+"""The most chunks in one step that return a sum for the policy's statistic."""
 
 
 @dataclass(frozen=True, kw_only=True)

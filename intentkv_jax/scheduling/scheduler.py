@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from intentkv_jax.cache.prefix import Snapshot, Standing
-from intentkv_jax.scheduling.limits import MAX_INPUT_CHUNKS, Limits, fit
+from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits, fit
 from intentkv_jax.scheduling.sequence import SPARE_COLUMNS, Sequence
 from intentkv_jax.scheduling.sessions import Hit, Sessions
 from intentkv_jax.scheduling.step import Chunk, Growth, Seat, Step
@@ -29,8 +29,8 @@ LOOK_AHEAD = 16
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, uses_memory: bool, stats: Stats) -> None:
-        self.sessions = Sessions(limits, uses_memory)
+    def __init__(self, limits: Limits, stats: Stats) -> None:
+        self.sessions = Sessions(limits)
         self.running: dict[Sequence, Seat] = {}
         """Oldest first."""
         self._continuing: OrderedDict[Sequence, Hit] = OrderedDict()
@@ -78,25 +78,23 @@ class Scheduler:
         if decoding >= FEW_DECODING:
             wanted = min(decoding + backlog // DRAIN_STEPS, 2 * limits.mixed_step)
         room = fit(limits.step_sizes, max(wanted, limits.mixed_step, 2 * decoding)) - decoding
-        inputs = 0
+        observed = 0
         for seat in seats:
             boundary = seat.next_boundary
             end = min(boundary.position if boundary else seat.sequence.length, seat.position + room)
             if seat.position < seat.pause:
                 end = min(end, seat.pause)
-            input_start = end
-            if self.sessions.uses_memory and boundary and boundary.turn:
-                input_start = min(max(boundary.turn.start, seat.position), end)
-            if seat.active and end > seat.position and (input_start == end or inputs < MAX_INPUT_CHUNKS):
+            observed_from = min(max(seat.tally.start, seat.position), end)
+            if seat.active and end > seat.position and (observed_from == end or observed < MAX_OBSERVED_CHUNKS):
                 room -= end - seat.position
-                inputs += input_start < end
-                self._schedule(step, seat, end, input_start)
+                observed += observed_from < end
+                self._schedule(step, seat, end, observed_from)
 
     @staticmethod
     def _backlog(seats: list[Seat]) -> int:
         return sum(seat.sequence.length - seat.position for seat in seats)
 
-    def _schedule(self, step: Step, seat: Seat, end: int, input_start: int | None = None) -> None:
+    def _schedule(self, step: Step, seat: Seat, end: int, observed_from: int | None = None) -> None:
         """Add a chunk to the step, unless finding pages for it preempts the seat itself."""
         heads, slots = self._limits.heads, seat.slots
         columns = self._limits.columns(end) - slots.columns
@@ -112,8 +110,8 @@ class Scheduler:
             seat.slots = slots.extend(pages)
         sequence = seat.sequence
         sequence.peak_pages = max(sequence.peak_pages, seat.slots.size)
-        input_start = end if input_start is None else input_start
-        step.chunks.append(Chunk(seat, seat.position, end, input_start, samples=end >= sequence.length))
+        observed_from = end if observed_from is None else observed_from
+        step.chunks.append(Chunk(seat, seat.position, end, observed_from, samples=end >= sequence.length))
         seat.position = end
 
     def _make_room(self, seat: Seat, pages: int) -> bool:

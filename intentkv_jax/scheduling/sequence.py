@@ -7,7 +7,9 @@ import numpy as np
 from intentkv_jax.cache.prefix import Tokens, chain
 from intentkv_jax.errors import RequestError
 from intentkv_jax.policies.selection import History
+from intentkv_jax.policies.statistics import Statistic
 from intentkv_jax.scheduling.limits import Limits
+from intentkv_jax.settings import Budget
 from intentkv_jax.turns import Layout, Turn
 
 SPARE_COLUMNS = 1
@@ -20,6 +22,8 @@ class Boundary:
 
     position: int
     key: bytes
+    observed_from: int
+    """The policy's statistic sums over the tokens from here to `position`."""
     turn: Turn | None = None
     history: History = field(default_factory=History)
 
@@ -33,13 +37,18 @@ class Sequence:
         layout: Layout,
         *,
         root: bytes,
-        budget: int,
+        budget: Budget, statistic: Statistic | None,
         max_tokens: int | None,
         limits: Limits,
     ) -> None:
         self.prompt_length = self.length = len(prompt)
         self.cached_tokens: int | None = None
         self.peak_pages = 0
+        self.statistic = statistic
+        self.fixed_columns = limits.columns(layout.system_end)
+        """The leading pages, which touch the system span and so are never evicted."""
+        self.reusable = limits.max_model_len
+        """Tokens from here on are computed even if they are cached."""
         self._limits = limits
         if self.prompt_length >= limits.max_model_len:
             raise RequestError(
@@ -49,13 +58,14 @@ class Sequence:
             )
 
         prompt = prompt.astype(np.int32)
-        self.boundaries = [Boundary(0, chain(root, b"%d" % budget))]
+        self.boundaries = [Boundary(0, chain(root, str(budget).encode()), 0)]
         for turn in ([None] if layout.system_end else []) + list(layout.turns):
             last, end = self.boundaries[-1], turn.end if turn else layout.system_end
             if end > last.position:
                 key = chain(last.key, b"prune" if turn else b"system", prompt[last.position : end].tobytes())
                 history = History.at(turn, layout, budget, limits.page_size) if turn else last.history
-                self.boundaries.append(Boundary(end, key, turn, history))
+                observed = max(statistic.observed_from(turn), last.position) if turn and statistic else end
+                self.boundaries.append(Boundary(end, key, observed, turn, history))
 
         capacity = limits.pool_pages // limits.heads - SPARE_COLUMNS
         if (peak := self.peak_columns(0, self.prompt_length)) > capacity:
@@ -79,6 +89,11 @@ class Sequence:
     def append(self, token: int) -> None:
         self._buffer[self.length] = token
         self.length += 1
+
+    def observed_from(self, index: int) -> int:
+        """Where the statistic's sum begins in the span after a boundary: nowhere, in the last span."""
+        following = self.boundaries[index + 1 : index + 2]
+        return following[0].observed_from if following else self.max_length
 
     def span(self, index: int) -> Tokens:
         """The tokens from a boundary to the next, or to the end."""

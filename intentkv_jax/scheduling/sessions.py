@@ -9,10 +9,10 @@ from jaxtyping import Float
 from intentkv_jax.cache.allocator import PageAllocator
 from intentkv_jax.cache.prefix import PrefixCache, Snapshot, Standing, common_length
 from intentkv_jax.cache.slot_map import SlotMap
-from intentkv_jax.policies.query_memory import Queries, QueryMemory
 from intentkv_jax.policies.selection import select
+from intentkv_jax.policies.statistics import Tally, Value
 from intentkv_jax.scheduling.limits import Limits
-from intentkv_jax.scheduling.sequence import Sequence
+from intentkv_jax.scheduling.sequence import Boundary, Sequence
 from intentkv_jax.scheduling.step import Seat, Step
 
 WORTH = 32
@@ -30,36 +30,37 @@ class Hit(NamedTuple):
 
 
 class Prune(NamedTuple):
-    """A prune point that waits for scores: one for each entry of `slots.logical`, where that is at least `start`."""
+    """A prune point that waits for scores: one for each entry of `slots.logical` within its history."""
 
     seat: Seat
     slots: SlotMap
-    start: int
-    memory: Queries | None
+    boundary: Boundary
+    value: Value | None
+    """The policy's statistic at the prune point."""
 
 
 class Sessions:
     """Each active seat holds one reference to each page of its slot map."""
 
-    def __init__(self, limits: Limits, uses_memory: bool) -> None:
+    def __init__(self, limits: Limits) -> None:
         self.allocator = PageAllocator(limits.pool_pages)
         self.cache = PrefixCache(self.allocator)
-        self.uses_memory = uses_memory
         self._limits = limits
 
     def look_up(self, sequence: Sequence) -> Hit:
         """The latest snapshot still held on the sequence's prefix."""
         boundaries = sequence.boundaries
         for index in reversed(range(len(boundaries))):
+            boundary = boundaries[index]
             # The span's last token runs again: it yields the logits, or leads up to the next boundary.
-            if not (found := self.cache.find(boundaries[index].key, sequence.span(index)[:-1])):
+            tail = sequence.span(index)[:-1][: sequence.reusable - boundary.position]
+            if boundary.position > sequence.reusable or not (found := self.cache.find(boundary.key, tail)):
                 continue
             snapshot, shared = found
             self.cache.touch(snapshot)
-            position = common = boundaries[index].position + shared
-            turn = boundaries[index + 1].turn if index + 1 < len(boundaries) else None
-            if self.uses_memory and turn and common > turn.start:
-                position = max([turn.start, *(at for at, _ in snapshot.memory.cut(common).sums)])
+            position = common = boundary.position + shared
+            if common > (start := sequence.observed_from(index)):
+                position = max([start, *(at for at, _ in snapshot.tally.cut(start, common).sums)])
             return Hit(snapshot, index, position, common)
         return Hit()
 
@@ -78,17 +79,17 @@ class Sessions:
     def resume(self, step: Step, sequence: Sequence, index: int, hit: Hit) -> Seat:
         """Seat a sequence on a snapshot's pages, with its own copy of a last page that is not yet full."""
         limits = self._limits
-        seat = Seat(sequence, index, SlotMap.empty(limits.heads), QueryMemory(), hit.position, hit.passed)
+        seat = Seat(sequence, index, SlotMap.empty(limits.heads), Tally(), hit.position, hit.passed)
         seat.resumed_from = hit.passed
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.position
         if hit.common >= hit.position + WORTH:
             seat.pause = hit.common
         if hit.snapshot:
-            has_input = seat.next_boundary and seat.next_boundary.turn
-            seat.memory = hit.snapshot.memory.cut(hit.position if has_input else 0)
+            seat.tally = hit.snapshot.tally
             seat.slots = hit.snapshot.slots.cut(limits.columns(hit.position))
             self.allocator.retain(seat.slots.pages())
+        seat.tally = seat.tally.cut(sequence.observed_from(hit.passed), hit.position)
         if hit.position % limits.page_size:
             self.cache.reclaim(limits.heads)
             shared, copy = seat.slots.tail[-1], self.allocator.allocate(limits.heads)
@@ -107,24 +108,26 @@ class Sessions:
         boundary = seat.sequence.boundaries[seat.passed + 1]
         if not seat.slots.evicted:
             self._share(seat)
-        history, turn = boundary.history, boundary.turn
-        memory = seat.memory.update(turn.end - turn.start) if turn else seat.memory
-        if history.evicted * self._limits.heads > seat.slots.evicted:
-            return Prune(seat, seat.slots.fold(history.end), history.start, memory.value)
-        self._advance(seat, memory)
+        history, value, statistic = boundary.history, seat.tally.value, seat.sequence.statistic
+        if statistic and boundary.turn and seat.tally.sums:
+            value = statistic.update(value, seat.tally.sums[-1][1], boundary.turn)
+        if max(history.end - history.start - history.least, 0) * self._limits.heads > seat.slots.evicted:
+            return Prune(seat, seat.slots.fold(history.end), boundary, value)
+        self._advance(seat, value)
         return None
 
     def prune(self, prune: Prune, scores: Float[np.ndarray, " n"]) -> int:
         """Evict down to the budget, and pass the prune point. Returns how many pages went."""
-        seat, slots = prune.seat, prune.slots
-        count = seat.sequence.boundaries[seat.passed + 1].history.evicted * self._limits.heads - slots.evicted
-        candidate = slots.logical >= prune.start
-        dropped = np.zeros(len(candidate), bool)
-        dropped[candidate] = select(scores, slots.logical[candidate], count)
-        self.allocator.release(slots.physical[dropped])
-        seat.slots, seat.installed = slots.evict(dropped), False
-        self._advance(seat, QueryMemory(prune.memory))
-        self._supersede(seat)
+        seat, slots, history = prune.seat, prune.slots, prune.boundary.history
+        if count := history.to_drop(scores, self._limits.heads):
+            candidate = slots.logical >= history.start
+            dropped = np.zeros(len(candidate), bool)
+            dropped[candidate] = select(scores, slots.logical[candidate], count)
+            self.allocator.release(slots.physical[dropped])
+            seat.slots, seat.installed = slots.evict(dropped), False
+        self._advance(seat, prune.value)
+        if count:
+            self._supersede(seat)
         return count
 
     def leave(self, seat: Seat, keep: bool) -> None:
@@ -135,9 +138,9 @@ class Sessions:
         else:
             self.allocator.release(seat.slots.pages())
 
-    def _advance(self, seat: Seat, memory: QueryMemory) -> None:
-        seat.memory = memory
+    def _advance(self, seat: Seat, value: Value | None) -> None:
         seat.passed += 1
+        seat.tally = Tally(value, seat.sequence.observed_from(seat.passed))
         self._share(seat)
 
     def _share(self, seat: Seat) -> None:
@@ -150,8 +153,8 @@ class Sessions:
         tail = seat.sequence.tokens[boundary.position : seat.position].tobytes()
         is_system = seat.passed > 0 and not boundary.turn and not tail
         # Once pages are gone, a resumed input saves too little to keep a sum for each of its chunks.
-        memory = replace(seat.memory, sums=seat.memory.sums[-1:]) if seat.slots.evicted else seat.memory
-        return Snapshot(boundary.key, tail, seat.slots, memory, is_system)
+        tally = replace(seat.tally, sums=seat.tally.sums[-1:]) if seat.slots.evicted else seat.tally
+        return Snapshot(boundary.key, tail, seat.slots, tally, is_system)
 
     def _supersede(self, seat: Seat) -> None:
         """Demote the session's earlier snapshots, which now pin pages that it has evicted."""

@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from intentkv_jax.cache.allocator import Pages
 from intentkv_jax.cache.slot_map import SlotMap
-from intentkv_jax.policies.query_memory import QueryMemory
+from intentkv_jax.policies.statistics import Tally
 from intentkv_jax.scheduling.sequence import Boundary, Sequence
 
 
@@ -20,7 +20,7 @@ class Seat:
     index: int
     """Its place in the device's tables."""
     slots: SlotMap
-    memory: QueryMemory
+    tally: Tally
     position: int
     """Tokens before this are in the cache, or in a step that is under way."""
     passed: int
@@ -45,8 +45,8 @@ class Chunk(NamedTuple):
     seat: Seat
     start: int
     end: int
-    input_start: int
-    """Queries from here to `end` are summed for QueryMemory."""
+    observed_from: int
+    """The policy's statistic sums over the tokens from here to `end`."""
     samples: bool
 
 

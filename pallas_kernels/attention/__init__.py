@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention import xla
+from pallas_kernels.attention.received import attention_received
 from pallas_kernels.attention.work import Segments, Tiling, Work, merge, plan
 from pallas_kernels.backend import Backend
 from pallas_kernels.pages import Pool
 
-__all__ = ["Segments", "Work", "paged_attention", "plan_attention"]
+__all__ = ["Segments", "Work", "attention_received", "paged_attention", "plan_attention"]
 
 
 def _tilings(tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Tiling, ...]:
@@ -48,16 +49,17 @@ def paged_attention(
     table: Int[Array, " entries"],
     works: tuple[Work, ...],
     backend: Backend,
-) -> Float[Array, "tokens heads dim"]:
-    """Causal attention of each token over its sequence's live rows. Padding tokens get zeros.
+) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "tokens heads"]]:
+    """Causal attention of each token over its sequence's live rows, and the log2 of its softmax's sum.
 
-    Only pages in the table are read. Their unwritten rows must be finite: clear a page when it is handed out.
+    Padding tokens get zeros. Only pages in the table are read.
+    Their unwritten rows must be finite: clear a page when it is handed out.
     """
     tokens, heads, dim = q.shape
     kv_heads = works[0].splits.shape[1]
     group = heads // kv_heads
     rows = q.reshape(tokens, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
-    out = jnp.zeros((tokens * group, kv_heads, dim), q.dtype)
+    results = []
     for work, tiling in zip(works, _tilings(tokens, group, pool, backend), strict=True):
         padded = jnp.pad(rows, ((0, 0), (0, tiling.rows + -tokens * group % tiling.align), (0, 0)))
         match backend.matmul_path(pool):
@@ -67,5 +69,10 @@ def paged_attention(
                 from pallas_kernels.attention.tpu import attend
             case "xla":
                 from pallas_kernels.attention.xla import attend
-        out += merge(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling)
-    return out.reshape(tokens, group, kv_heads, dim).swapaxes(1, 2).reshape(q.shape)
+        results.append(merge(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling))
+
+    def by_token(*parts: Array) -> Array:
+        rest = parts[0].shape[2:]
+        return sum(parts[1:], parts[0]).reshape(tokens, group, kv_heads, *rest).swapaxes(1, 2).reshape(tokens, heads, *rest)
+
+    return jax.tree.map(by_token, *results)

@@ -135,14 +135,15 @@ def merge(
     log2_sums: Float[Array, "items tile_rows"],
     work: Work,
     tiling: Tiling,
-) -> Float[Array, "rows kv_heads dim"]:
-    """Each query row's result: its items' results, weighted by their softmax sums. Padding gets zeros."""
+) -> tuple[Float[Array, "rows kv_heads dim"], Float[Array, "rows kv_heads"]]:
+    """Each query row's result and log2 sum, from those of its items. Padding gets zeros."""
     split = jnp.arange(tiling.max_splits)[:, None, None]
     valid = split < work.splits[None]
     at = (work.first_item[None] + jnp.where(valid, split, 0)) * tiling.rows + work.tile_row[None, :, None]
     log2_sum = jnp.where(valid, log2_sums.reshape(-1).at[at].get(mode="clip"), MASKED)
-    weight = jnp.exp2(log2_sum - log2_sum.max(axis=0, keepdims=True))
-    weight /= weight.sum(axis=0, keepdims=True)
+    peak = log2_sum.max(axis=0)
+    weight = jnp.exp2(log2_sum - peak[None])
+    total = weight.sum(axis=0)
     values = parts.reshape(-1, parts.shape[-1]).at[at].get(mode="clip").astype(jnp.float32)
-    merged = (values * weight[..., None]).sum(axis=0)
-    return jnp.where(valid[0, :, :, None], merged, 0).astype(parts.dtype)
+    merged = (values * (weight / total[None])[..., None]).sum(axis=0)
+    return jnp.where(valid[0, :, :, None], merged, 0).astype(parts.dtype), jnp.where(valid[0], peak + jnp.log2(total), 0)

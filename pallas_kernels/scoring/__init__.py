@@ -40,5 +40,7 @@ def rule_scores(
     logits = jnp.where(live, products * dim**-0.5, -jnp.inf)
     peak = jax.ops.segment_max(logits.max(axis=1), head, heads)
     weights = jnp.exp(logits - peak[head][:, None])
-    total = jax.ops.segment_sum(jnp.where(live, weights, 0).sum(axis=1), head, heads)
+    # Not `segment_sum`, whose order of additions changes from run to run on a GPU.
+    own = (head[None] == jnp.arange(heads)[:, None])[..., None]
+    total = jnp.where(own, jnp.where(live, weights, 0).sum(axis=1)[None], 0).sum(axis=1)
     return jnp.where(live, weights / total[head][:, None], 0).sum(axis=2)

@@ -33,7 +33,7 @@ def engine(tiny):
         yield engine
 
 
-@pytest.fixture(params=["paper-rule", "streaming", Seeded()], ids=str)
+@pytest.fixture(params=["paper-rule", "streaming", "snapkv", "h2o", Seeded()], ids=str)
 def policy(request):
     return request.param
 

@@ -20,7 +20,7 @@ class Seeded(Policy):
 
     def score(self, candidates):
         first, second = jax.random.split(jax.random.key(self.seed))
-        heads = len(candidates.memory)
+        heads = candidates.heads
         noise = jax.random.uniform(first, (heads, candidates.max_columns))
         offset = jax.random.permutation(second, heads) * 0.4
         head = candidates.head[:, None]

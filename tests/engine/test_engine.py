@@ -10,8 +10,6 @@ from safetensors.numpy import load_file, save_file
 
 from intentkv_jax import Engine, EngineStoppedError, Request, RequestError, SettingsError
 from intentkv_jax.model import convert
-from intentkv_jax.policies import BY_NAME
-from intentkv_jax.settings import POLICIES
 from tests.engine.support import SMALL, assert_pages_add_up, assert_same_reply, inside, session
 from tests.tiny import write_tiny_model
 
@@ -135,10 +133,6 @@ def test_a_bad_option_is_refused_by_name(engine, option):
 def test_a_bad_setting_is_refused_by_name(start, settings, cause):
     with pytest.raises(SettingsError, match=cause):
         start(**settings)
-
-
-def test_settings_name_every_policy():
-    assert set(POLICIES) == set(BY_NAME)
 
 
 def test_a_request_whose_logits_are_nan_fails_alone(start, engine, tmp_path):

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.random_qwen import QWEN3_8B
 from intentkv_jax.core import Core
 from intentkv_jax.model import Decoder, ModelConfig
-from intentkv_jax.policies import PaperRule
+from intentkv_jax.policies.paper_rule import PaperRule
 from intentkv_jax.scheduling.limits import Limits
 from tests.engine.support import inside, session
 from tests.kernels.backends import TARGETS

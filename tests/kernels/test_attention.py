@@ -37,7 +37,7 @@ def make_case(lengths, *, tokens, group, page_size, dtype, dim=128, kv_heads=2, 
 
 def run(q, pool, table, segments, backend):
     group = q.shape[1] // segments.rows_before.shape[1]
-    return paged_attention(q, pool, table, plan_attention(segments, len(q), group, pool, backend), backend)
+    return paged_attention(q, pool, table, plan_attention(segments, len(q), group, pool, backend), backend)[0]
 
 
 def assert_close(got, want):

@@ -24,7 +24,7 @@ if heavy := {"orbax.checkpoint", "torch", "transformers"} & set(sys.modules):
 source, out = map(Path, sys.argv[1:])
 rows = jax.NamedSharding(jax.make_mesh((4,), ("rows",)), jax.P("rows"))
 arrays = dict(weights.read_safetensors(source, read_config(source)))
-checkpoint.write_checkpoint(out, jax.device_put(arrays, rows))
+checkpoint.CHECKPOINT.write(out, jax.device_put(arrays, rows))
 """
 
 
@@ -44,7 +44,7 @@ def converted(original, tmp_path):
 
 
 def test_a_converted_folder_stands_in_for_its_source(source, converted, monkeypatch):
-    monkeypatch.setattr(checkpoint, "GROUP_BYTES", 150_000)
+    monkeypatch.setattr("intentkv_jax.stored.GROUP_BYTES", 150_000)
     assert_same_weights(load(find_model(converted)), load(source))
     assert read_generation_config(converted) == read_generation_config(source)
     messages = [{"role": "user", "content": "<think>é"}]

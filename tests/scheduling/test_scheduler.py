@@ -5,6 +5,7 @@ import pytest
 
 from intentkv_jax.cache import prefix
 from intentkv_jax.errors import RequestError
+from intentkv_jax.policies.statistics import QueryMemory
 from intentkv_jax.scheduling.limits import Limits
 from intentkv_jax.scheduling.scheduler import PATIENCE, Scheduler
 from intentkv_jax.scheduling.sequence import Sequence
@@ -36,7 +37,7 @@ class Simulation:
             mixed_step=16,
         )
         self.stats, self.rng = Stats(), np.random.default_rng(seed)
-        self.scheduler = Scheduler(self.limits, True, self.stats)
+        self.scheduler = Scheduler(self.limits, self.stats)
         self.pool = np.zeros((columns * HEADS + 1, page_size), int)
         self.table = np.zeros((seats, HEADS, self.limits.table_width), int)
         self.live, self.finished, self.chunks, self.prunes = [], [], [], []
@@ -45,7 +46,7 @@ class Simulation:
         opening = [START, self.rng.choice([103, 104])]
         prompt = np.array([*history, *opening, *self.rng.integers(0, 3, length), *MARKERS.assistant])
         layout = find_layout(prompt, MARKERS)
-        self.live.append(Sequence(prompt, layout, root=b"", budget=budget, max_tokens=max_tokens, limits=self.limits))
+        self.live.append(Sequence(prompt, layout, root=b"", budget=budget, statistic=QueryMemory(), max_tokens=max_tokens, limits=self.limits))
         self.scheduler.add(self.live[-1])
         return self.live[-1]
 
@@ -88,7 +89,7 @@ class Simulation:
         sessions, prunes, self.prunes = self.scheduler.sessions, self.prunes, []
         for prune in prunes:
             if prune.seat.active:
-                sessions.prune(prune, self.rng.random(np.count_nonzero(prune.slots.logical >= prune.start)))
+                sessions.prune(prune, self.rng.random(np.count_nonzero(prune.slots.logical >= prune.boundary.history.start)))
         for seat, _, end, input_start, samples in self.chunks:
             sequence = seat.sequence
             if samples and sequence in self.live:
@@ -98,10 +99,10 @@ class Simulation:
             if not seat.active:
                 continue
             if input_start < end:
-                seat.memory = seat.memory.add(end, np.full(1, float(end - input_start)))
+                seat.tally = seat.tally.add(end, np.full(1, float(end - input_start)))
             if (boundary := seat.next_boundary) and end == boundary.position:
                 if boundary.turn:
-                    assert seat.memory.sums[-1][1] == boundary.turn.end - boundary.turn.start
+                    assert seat.tally.sums[-1][1] == boundary.turn.end - boundary.turn.start
                 self.prunes += filter(None, [sessions.arrive(seat)])
             elif end == sequence.prompt_length:
                 sessions.end_prefill(seat)

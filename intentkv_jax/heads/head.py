@@ -1,0 +1,65 @@
+"""A trained head, and its stored form: a versioned Orbax checkpoint."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from intentkv_jax.errors import ModelError
+from intentkv_jax.heads import paper, per_head
+from intentkv_jax.model import Decoder, ModelConfig
+from intentkv_jax.stored import Format, read_arrays
+
+HEAD = Format("head.json", version=1, remedy="train the head again")
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    policy: str
+    model: str
+    """The model's name when the head was trained. It serves only in messages."""
+    fingerprint: str
+    params: Any
+
+    def __post_init__(self) -> None:
+        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.params))
+        object.__setattr__(self, "_digest", hashlib.sha256(content).hexdigest())
+
+    def __repr__(self) -> str:
+        return f"Head({vars(self)['_digest']})"
+
+
+def fingerprint(decoder: Decoder) -> str:
+    """Tells models apart, but not dtypes or RoPE scalings: it hashes the signs of a few rows of each matrix."""
+    digest = hashlib.sha256(f"{decoder.config.num_heads} {decoder.config.num_kv_heads}".encode())
+    for weight in jax.tree.leaves(decoder):
+        if weight.ndim == 2:
+            digest.update(repr(weight.shape).encode() + np.signbit(np.asarray(weight[:16])).tobytes())
+    return digest.hexdigest()[:32]
+
+
+def initial_params(policy: str, config: ModelConfig, seed: int = 0) -> Any:
+    return paper.initial_params(config.head_dim, seed) if policy == "paper" else per_head.initial_params(config, seed)
+
+
+def save_head(head: Head, folder: Path) -> None:
+    arrays = traverse_util.flatten_dict(jax.device_get(head.params), sep=".")
+    HEAD.write(folder, arrays, policy=head.policy, model=head.model, fingerprint=head.fingerprint)
+
+
+def load_head(folder: Path, policy: str, decoder: Decoder) -> Head:
+    if not HEAD.holds(folder):
+        raise ModelError(f"{folder} is not a trained head: it has no {HEAD.manifest}.")
+    manifest = HEAD.read_manifest(folder)
+    if manifest.get("policy") != policy:
+        raise ModelError(f"The head in {folder} is for the policy {manifest.get('policy')}, not {policy}.")
+    if manifest.get("fingerprint") != fingerprint(decoder):
+        raise ModelError(f"The head in {folder} was trained for another model, {manifest.get('model')}.")
+    like = traverse_util.flatten_dict(jax.eval_shape(lambda: initial_params(policy, decoder.config)), sep=".")
+    arrays = dict(read_arrays(folder, {name: leaf.shape for name, leaf in like.items()}))
+    params = jax.device_put(traverse_util.unflatten_dict(arrays, sep="."))
+    return Head(policy, str(manifest.get("model")), manifest["fingerprint"], params)

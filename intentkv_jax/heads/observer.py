@@ -1,0 +1,150 @@
+"""Runs a recorded session through the engine's own forward pass with a full cache, and watches it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from intentkv_jax.cache.prefix import Tokens, common_length
+from intentkv_jax.device.forward import Batch, Forward, Plan, prepare, run_layer, sum_queries
+from intentkv_jax.device.paged_cache import PagedCache
+from intentkv_jax.device.programs import compiler_options
+from intentkv_jax.heads.per_head import normalise
+from intentkv_jax.model import Decoder
+from intentkv_jax.policies.selection import SINK_ROWS
+from intentkv_jax.policies.statistics import QueryMemory
+from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits
+from intentkv_jax.turns import Layout
+from pallas_kernels import SCORE_BLOCK, SENTINEL, Backend, Segments, attention_received, rule_scores
+
+STEP = 256
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Lists have an entry for each turn. `rows` are the positions that were asked for."""
+
+    inputs: Float[np.ndarray, "rows layers hidden"]
+    """Each layer's input, normalised."""
+    memories: list[Float[np.ndarray, "heads group dim"]]
+    attention: Float[np.ndarray, "turns heads rows"]
+    """The most attention that a token of the turn's reply pays to the row."""
+
+
+class Observer:
+    """Its memory follows `max_length`, and no attention matrix is ever whole."""
+
+    def __init__(self, decoder: Decoder, max_length: int, backend: Backend, page_size: int = 16) -> None:
+        config = decoder.config
+        heads, length = config.num_layers * config.num_kv_heads, max_length + -max_length % SCORE_BLOCK
+        self._decoder, self._backend, self._previous = decoder, backend, np.zeros(0, np.int32)
+        self._limits = limits = Limits(
+            heads=heads,
+            page_size=page_size,
+            page_bytes=0,
+            pool_pages=heads * length // page_size,
+            max_model_len=length,
+            max_sequences=1,
+            step_sizes=(STEP,),
+            mixed_step=STEP,
+        )
+        cache = PagedCache.create(limits, config.head_dim, decoder.dtype, annotated=False)
+        self._cache = cache._replace(table=jnp.minimum(jnp.arange(len(cache.table)) + 1, limits.pool_pages))
+
+        def observe(q: Array, sums: Array, cache: PagedCache, observed: Segments) -> tuple[Array, Array]:
+            return q, jnp.stack([attention_received(q, sums, cache.pool, cache.table, observed, length, r) for r in ("max", "square")], -1)
+
+        def conclude(_: Decoder, cache: PagedCache, asked: Any, plan: Plan, states: list, seen: list) -> Any:
+            (queries, attention), (rows, lengths) = zip(*seen, strict=True), asked
+            return cache, (
+                normalise(jnp.stack(states[:-1], axis=1)).astype(jnp.float16),
+                sum_queries(list(queries), jnp.cumsum(lengths) - lengths, lengths, config.group),
+                jnp.concatenate([layer[:, :, rows] for layer in attention], axis=1),
+            )
+
+        jit = partial(jax.jit, compiler_options=compiler_options(backend))
+        self._forward = Forward(
+            jit(partial(prepare, limits=replace(limits, max_sequences=MAX_OBSERVED_CHUNKS), backend=backend)),
+            jit(partial(run_layer, backend=backend, observe=observe), donate_argnums=1),
+            jit(conclude, donate_argnums=1),
+        )
+        self._rule = jit(self._rule_scores)
+
+    def observe(self, tokens: Tokens, layout: Layout, rows: Int[np.ndarray, " rows"]) -> Observation:
+        """`rows` lie past the system span's pages. With none, the replies' attention is not measured."""
+        limits, config, turns = self._limits, self._decoder.config, layout.turns
+        fixed = limits.columns(layout.system_end)
+        inputs = np.zeros((len(rows), config.num_layers, config.hidden_size), np.float16)
+        sums = np.zeros((len(turns), limits.heads, config.group, config.head_dim), np.float32)
+        attention = np.zeros((len(turns), limits.heads, len(rows), 2), np.float32)
+        # Sessions often share their system span, whose rows are still in the pool.
+        start = min(common_length(tokens, self._previous), layout.system_end)
+        self._previous = tokens[:0]
+        edges = [edge for turn in turns for edge in (turn.start, turn.end)]
+        for chunks in _steps(start, len(tokens), edges):
+            # Spans alternate: 0 precedes the first input, odd ones are inputs, and even ones replies.
+            spans = np.searchsorted(edges, [first for first, _ in chunks], side="right")
+            is_reply = (spans > 0) & (spans % 2 == 0) & (len(rows) > 0)
+            table = np.zeros((5, MAX_OBSERVED_CHUNKS), np.int32)
+            for index, (first, end) in enumerate(chunks):
+                table[:, index] = 0, first, end - first, first if is_reply[index] else end, fixed
+            first, end = chunks[0][0], chunks[-1][1]
+            evicted = np.zeros((MAX_OBSERVED_CHUNKS, limits.heads), np.int32)
+            batch: Any = (np.pad(tokens[first:end], (0, STEP - (end - first))), table, evicted)
+            asked = (rows - fixed * limits.page_size, table[2])
+            self._cache, results = self._forward(self._decoder, self._cache, asked, jnp.zeros(1, int), Batch(*batch))
+            states, chunk_sums, received = jax.device_get(results)
+            here = (rows >= first) & (rows < end)
+            inputs[here] = states[rows[here] - first]
+            for span, total in zip(spans, chunk_sums, strict=False):
+                if span % 2:
+                    sums[span // 2] += total
+            for span, most in zip(spans[is_reply], received, strict=False):
+                attention[span // 2 - 1, ..., 0] = np.maximum(attention[span // 2 - 1, ..., 0], most[..., 0]); attention[span // 2 - 1, ..., 1] += most[..., 1]
+        self._previous = tokens
+
+        memories, memory = [], None
+        for turn, total in zip(turns, sums, strict=True):
+            memory = QueryMemory().update(memory, total, turn) if turn.end > turn.start else memory
+            memories.append(total if memory is None else memory)
+        return Observation(inputs, memories, attention)
+
+    def rule(self, memory: np.ndarray, layout: Layout, turn: int) -> Float[np.ndarray, "heads positions"]:
+        """The rule's attention at a prune point of the last session observed. It is 0 outside history."""
+        first = self._limits.columns(max(layout.system_end, SINK_ROWS))
+        return np.asarray(self._rule(self._cache.pool, memory, first, layout.turns[turn].start // self._limits.page_size))
+
+    def mean_keys(self) -> Float[np.ndarray, "positions dim"]:
+        """The last session's keys, as a mean over all heads."""
+        return np.asarray(_mean_keys(self._cache.pool, self._limits.heads))
+
+    def _rule_scores(self, pool: Array, memory: Array, first: Array, end: Array) -> Array:
+        limits = self._limits
+        # A block must begin with a live page, so each head is listed from its first candidate.
+        column = first + jnp.arange(limits.max_columns)[None]
+        pages = jnp.where(column < end, 1 + jnp.arange(limits.heads)[:, None] * limits.max_columns + column, SENTINEL)
+        pages = pages.reshape(-1, SCORE_BLOCK // limits.page_size)
+        head = jnp.arange(len(pages)) // (len(pages) // limits.heads)
+        scores = rule_scores(memory, pool, pages, head, self._backend).reshape(limits.heads, -1)
+        return jnp.roll(scores, first * limits.page_size, axis=1)
+
+
+@partial(jax.jit, static_argnums=1)
+def _mean_keys(pool: Array, heads: int) -> Array:
+    return pool[1:, 0].reshape(heads, -1, pool.shape[3]).mean(axis=0, dtype=jnp.float32)
+
+
+def _steps(start: int, end: int, edges: list[int]) -> Iterator[list[tuple[int, int]]]:
+    """Each step's chunks. No chunk crosses an edge."""
+    while start < end:
+        stop = min(start + STEP, end)
+        cuts = [start, *sorted({edge for edge in edges if start < edge < stop}), stop]
+        chunks = list(pairwise(cuts))[:MAX_OBSERVED_CHUNKS]
+        yield chunks
+        start = chunks[-1][1]

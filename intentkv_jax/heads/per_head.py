@@ -1,0 +1,54 @@
+"""The default policy's head. It predicts, as a logarithm, how much attention later replies will pay to a row."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from intentkv_jax.model import ModelConfig
+
+WIDTH = 64
+RULE_FLOOR = 1e-3
+AGE_UNIT = 512
+
+type Params = dict[str, Array]
+
+
+def initial_params(config: ModelConfig, seed: int) -> Params:
+    layers, hidden, heads = config.num_layers, config.hidden_size, config.num_layers * config.num_kv_heads
+    return {
+        "linear": jnp.zeros((layers, hidden, config.num_kv_heads)),
+        "trunk": jax.random.normal(jax.random.key(seed), (layers * hidden, WIDTH)),
+        "trunk_bias": jnp.zeros(WIDTH),
+        "readout": jnp.zeros((WIDTH, heads)),
+        "bias": jnp.zeros(heads),
+        "rule": jnp.zeros(heads),
+        "age": jnp.zeros(heads),
+    }
+
+
+def normalise(inputs: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidden"]:
+    wide = inputs.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)).astype(inputs.dtype)
+
+
+def residual(params: Params, inputs: Float[Array, "rows layers hidden"]) -> Float[Array, "rows heads"]:
+    """A linear function of the head's own layer's input, plus a small MLP over the inputs of all layers."""
+    rows, layers, hidden = inputs.shape
+
+    def product(subscripts: str, x: Array, name: str) -> Array:
+        weights = params[name].astype(x.dtype)
+        return jnp.einsum(subscripts, x, weights, precision="highest", preferred_element_type=jnp.float32)
+
+    # Scaling here, and not in the initialiser, lets one learning rate suit every model's width.
+    own = product("rlh,lhk->rlk", inputs, "linear").reshape(rows, -1) * hidden**-0.5
+    trunk = product("ri,iw->rw", inputs.reshape(rows, -1), "trunk") * (layers * hidden) ** -0.5
+    shared = product("rw,wh->rh", jax.nn.gelu(trunk + params["trunk_bias"][None]), "readout") * WIDTH**-0.5
+    return own + shared + params["bias"][None]
+
+
+def terms(params: Params, head: Int[Array, "..."], rule: Float[Array, "..."], age: Int[Array, "..."]) -> dict[str, Array]:
+    """The parts of a row's score that change from one prune point to the next."""
+    return {
+        "rule": params["rule"][head] * jnp.log1p(rule / RULE_FLOOR),
+        "age": params["age"][head] * jnp.log(jnp.maximum(age, 1) / AGE_UNIT),
+    }

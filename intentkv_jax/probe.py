@@ -1,0 +1,48 @@
+"""A look inside a prompt's pass, for evaluation and study."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from intentkv_jax.reply import Reply, Usage
+from intentkv_jax.scheduling.step import Chunk
+
+
+@dataclass(frozen=True)
+class Probe:
+    hidden: Float[np.ndarray, "tokens hidden"]
+    """The final hidden states, from the position asked for to the prompt's end. `Engine.logits` takes them."""
+    holders: Int[np.ndarray, " logical_pages"]
+    """How many heads hold each logical page at the prompt's end."""
+    usage: Usage
+
+
+@dataclass(eq=False)
+class Tap:
+    """Collects a `Probe` from the chunks of a request for one token."""
+
+    start: int
+    hidden: np.ndarray
+    holders: np.ndarray = field(init=False)
+
+    def read(self, chunk: Chunk, states: Float[np.ndarray, "chunk hidden"]) -> None:
+        if (first := max(chunk.start, self.start)) < chunk.end:
+            self.hidden[first - self.start : chunk.end - self.start] = states[first - chunk.start :]
+        if chunk.samples:
+            self.holders = chunk.seat.slots.holders()
+
+    def follow(self, reply: Future[Reply]) -> Future[Probe]:
+        probe: Future[Probe] = Future()
+
+        def finish(_: object) -> None:
+            if not reply.cancelled() and probe.set_running_or_notify_cancel():
+                if error := reply.exception():
+                    probe.set_exception(error)
+                else:
+                    probe.set_result(Probe(self.hidden, self.holders, reply.result().usage))
+
+        probe.add_done_callback(lambda _: reply.cancel())
+        reply.add_done_callback(finish)
+        return probe
