@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from intentkv_jax.errors import IntentKVError
-from serve import convert, demo
+from serve import convert, demo, evaluate, inspect
 from serve.batch import command as batch
 
-COMMANDS = {"batch": batch, "convert": convert, "demo": demo}
+COMMANDS = {"batch": batch, "convert": convert, "demo": demo, "eval": evaluate, "inspect": inspect}
 INTERRUPTED = 130
 
 

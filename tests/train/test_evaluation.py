@@ -1,0 +1,232 @@
+import argparse
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from intentkv_jax.chat import Chat
+from intentkv_jax.scheduling.sessions import Sessions
+from serve import evaluate
+from serve.cli import main
+from tests.engine.oracle import masked_pass
+from tests.engine.support import SMALL, text
+from tests.tiny import write_tiny_model
+from train.evaluation.arguments import find_arguments
+from train.evaluation.intervals import estimate
+from train.evaluation.scoring import BLOCK, score
+from train.traces import read_traces, render
+
+FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+ROW_BYTES = 2 * 16 * 4  # A key and a value of 16 float32.
+HEADS = 4
+
+
+def say(role, content):
+    return {"role": role, "content": content}
+
+
+def call(arguments):
+    written = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    function = {"name": "find", "arguments": written}
+    return say("assistant", "") | {"tool_calls": [{"id": "c", "type": "function", "function": function}]}
+
+
+def shopping(seed):
+    rng = np.random.default_rng(seed)
+    return [
+        say("system", "Be brief."),
+        say("user", f"Order #W{seed}2345 {text(rng, 70)}"),
+        say("assistant", text(rng, 80)),
+        say("user", text(rng, 50)),
+        call({"order": f"#W{seed}2345"}),
+        say("tool", text(rng, 60)),
+        say("assistant", text(rng, 20)),
+    ]
+
+
+def write_traces(path, *sessions):
+    path.write_text("".join(json.dumps({"id": str(i), "messages": one}) + "\n" for i, one in enumerate(sessions)))
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def traces(tmp_path):
+    return write_traces(tmp_path / "traces.jsonl", *map(shopping, range(5)))
+
+
+@pytest.fixture
+def run(model, traces, tmp_path):
+    def run(*flags, status=0):
+        out = tmp_path / "out.json"
+        argv = ["eval", traces, "--model", model, "--policy=streaming", "--budget=32", "--json", out, *FLAGS, *flags]
+        assert main(list(map(str, argv))) == status
+        return json.loads(out.read_text()) if out.exists() else None
+
+    return run
+
+
+def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch):
+    maps, prune = {}, Sessions.prune
+
+    def watch(self, request, scores):
+        count = prune(self, request, scores)
+        maps[request.seat.position] = request.seat.slots.dense()
+        return count
+
+    monkeypatch.setattr(Sessions, "prune", watch)
+    full, pruned = run("--policy=paper-rule", "--sessions=1")
+
+    chat = Chat.from_folder(model)
+    session = render(chat, next(read_traces(traces)), 2047)
+    tokens, (starts, ends) = session.tokens, np.transpose(session.replies)
+    whole, masked = (masked_pass(model, tokens, mask)[0] for mask in (None, maps))
+    before = np.concatenate([np.arange(start, end) for start, end in session.replies]) - 1
+    value = [chat.token_bytes(token) for token in tokens].index(b"#", starts[1]) + np.arange(len("#W02345"))
+    for row, logprobs in ((full, whole), (pruned, masked)):
+        assert row["kl"] == pytest.approx((np.exp(whole) * (whole - logprobs)).sum(1)[before].mean(), abs=1e-4)
+        assert row["argument_nll"] == pytest.approx(-logprobs[value - 1, tokens[value]].sum(), abs=2e-3)
+        assert row["argument_match"] == (logprobs[value - 1].argmax(1) == tokens[value])[1:].all()
+        assert row["prefix_hit"] == pytest.approx(ends[:-1].sum() / starts.sum(), abs=0.01)
+        assert (row["sessions"], row["turns"], row["tokens"], row["arguments"]) == (1, 3, len(before), 1)
+    gone = [(maps.get(turn.end, np.ones(1)) == 0).sum() * 16 / HEADS for turn in session.layout.turns]
+    assert pruned["kl"] > 0.01
+    assert (full["live_rows"], pruned["live_rows"]) == pytest.approx((ends.mean(), (ends - gone).mean()))
+    assert pruned["peak_kv_bytes"] < full["peak_kv_bytes"] == -(-ends[-1] // 16) * 16 * HEADS * ROW_BYTES
+
+
+def test_rows_plot_and_reference(run, tmp_path, capsys):
+    plot, reference = tmp_path / "out.png", ("--reference", tmp_path / "full.ref")
+    rows = run("--policy=streaming,full,paper-rule", "--budget=32,2000", "--plot", plot, *reference)
+    assert [(row["policy"], row["budget"]) for row in rows] == [
+        ("full", None),
+        *((policy, budget) for policy in ("streaming", "paper-rule") for budget in (32, 2000)),
+    ]
+    assert [row["kl"] < 1e-5 for row in rows] == [True, False, True, False, True]
+    assert rows[1]["kl_interval"][0] < rows[1]["kl"] < rows[1]["kl_interval"][1]
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert "paper-rule" in capsys.readouterr().out
+
+    full, again = run(*reference)
+    assert full == rows[0]
+    assert again["kl"] == pytest.approx(rows[1]["kl"], abs=1e-4)
+    assert run("--policy=full", "--page-size=1", *reference) == rows[:1]
+    for flag, cause in (("--sessions=2", "tokens"), ("--yarn-factor=2", "RoPE"), ("--dtype=bfloat16", "dtype")):
+        run(flag, *reference, status=1)
+        assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_another_file_is_not_taken_for_a_reference(run, tmp_path, capsys):
+    (notes := tmp_path / "notes").write_text("mine")
+    run("--reference", notes, status=1)
+    assert "not a reference" in capsys.readouterr().err
+    assert notes.read_text() == "mine"
+
+
+def test_a_long_session_is_cut_and_an_interrupt_keeps_the_finished_rows(run, traces, monkeypatch):
+    write_traces(traces, [*shopping(0), say("user", "a" * 3000), say("assistant", "b")], [say("user", "a" * 3000)])
+    load = evaluate.load_engine
+
+    def interrupt(model, settings):
+        if settings.policy != "full":
+            raise KeyboardInterrupt
+        return load(model, settings)
+
+    monkeypatch.setattr(evaluate, "load_engine", interrupt)
+    (full,) = run(status=130)
+    assert (full["sessions"], full["turns"]) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--json", "traces.jsonl"], "same file as the input"),
+        (["--reference", "out.json"], "same file as --json"),
+        (["--json", "missing/out.json"], "does not exist"),
+        (["--plot", "out.txt"], "must end in"),
+        (["--policy", "streaming,newest"], "'newest'"),
+        (["--policy", "paper="], "NAME[-no-PART][=HEAD]"),
+        (["--policy", "paper=missing"], "not a folder"),
+        (["--head", "."], "names neither"),
+        (["--budget", "32,0"], "positive integer"),
+        (["--budget", "auto"], "needs a count of rows"),
+        (["--budget", "32,auto"], "does not name it"),
+    ],
+)
+def test_refusals_come_before_any_work(run, tmp_path, monkeypatch, capsys, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(evaluate, "load_engine", None)
+    assert run(*flags, status=1) is None
+    assert cause in capsys.readouterr().err
+
+
+def test_an_entry_carries_its_own_head_and_ablations(tmp_path):
+    evaluate.add_comparison_flags(parser := argparse.ArgumentParser())
+    policies = f"paper-rule,intentkv-no-rule,paper={tmp_path}"
+    _, entries = evaluate.contenders(
+        parser.parse_args(["--model=m", "--head=.", "--budget=8,auto", "--policy", policies])
+    )
+    assert [(one.policy, one.head, one.ablate, budgets) for one, budgets in entries.items()] == [
+        ("paper-rule", None, None, [8]),
+        ("intentkv", ".", "rule", [8, "auto"]),
+        ("paper", str(tmp_path), None, [8]),
+    ]
+
+
+def test_help_imports_no_jax():
+    code = "import sys, serve.cli; sys.exit(bool({'jax', 'matplotlib'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def chat(model):
+    return Chat.from_folder(model)
+
+
+def values_of(chat, folder, arguments):
+    older = f'order_id #W1234 abcd 1234567 Zürich say "hi" a</tool_call>b both1 {"x" * 61}'
+    messages = [say("system", "system1"), say("user", older), say("assistant", "mine1"), say("user", "both1 fresh")]
+    session = render(chat, next(read_traces(write_traces(folder / "one.jsonl", [*messages, call(arguments)]))), 2047)
+    first, second = find_arguments(session, chat.token_bytes)
+    assert not first
+    return [b"".join(map(chat.token_bytes, session.tokens[start:end].tolist())).decode() for start, end in second]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "values"),
+    [
+        ({"order_id": "#W1234"}, ["#W1234"]),
+        ({"a": [{"b": 1234567}, "mine1"], "c": "mine1"}, ["1234567", "mine1", "mine1"]),
+        ({"short": "abcd", "long": "x" * 61, "fits": "x" * 60}, ["x" * 60]),
+        ({"a": "both1", "b": "fresh", "c": "system1", "d": "nowhere", "e": False}, []),
+        ({"a": 'say "hi"', "b": "a</tool_call>b"}, [r"say \"hi\"", "a</tool_call>b"]),
+        ('{"city": "Zürich"}', ["Zürich"]),
+        ('{"broken": "#W1234', []),
+    ],
+)
+def test_arguments_are_values_from_older_history_alone(chat, tmp_path, arguments, values):
+    assert values_of(chat, tmp_path, arguments) == values
+
+
+def test_scores_do_not_depend_on_the_blocks():
+    ours, full = np.log(np.random.default_rng(0).dirichlet(np.ones(3), (2, BLOCK + 5))).astype(np.float32)
+    targets = np.arange(len(ours)) % 3
+    scores = score(lambda hidden: hidden + 7, ours, full, targets)
+    np.testing.assert_allclose(scores.kl, (np.exp(full) * (full - ours)).sum(1), atol=1e-5)
+    np.testing.assert_allclose(scores.nll, -ours[np.arange(len(ours)), targets], atol=1e-5)
+    np.testing.assert_array_equal(scores.is_top, ours.argmax(1) == targets)
+
+
+def test_intervals():
+    sample = np.random.default_rng(1).normal(size=400)
+    mean, (low, high) = estimate(sample)
+    assert (low, high) == pytest.approx(mean + np.array([-1.96, 1.96]) * sample.std() / 20, abs=0.01)
+    assert estimate(sample) == (mean, [low, high])
+    assert estimate([0, 1, 9], [0, 1, 3]) == (2.5, [1, 3])
+    assert estimate([0, 0], [0, 0]) == (None, None)

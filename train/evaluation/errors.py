@@ -1,0 +1,7 @@
+"""The error of an evaluation that cannot run."""
+
+from intentkv_jax.errors import IntentKVError
+
+
+class EvaluationError(IntentKVError):
+    """The traces, the reference or an output cannot be used."""

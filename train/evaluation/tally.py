@@ -1,0 +1,43 @@
+"""One session's sums, and the figures that those of many sessions make."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from train.evaluation.intervals import estimate
+
+FIGURES = {
+    "kl": ("kl", "tokens"),
+    "argument_nll": ("argument_nll", "arguments"),
+    "argument_match": ("argument_matches", "arguments"),
+    "peak_kv_bytes": ("peak_kv_bytes", "sessions"),
+    "prefix_hit": ("cached_tokens", "prompt_tokens"),
+    "live_rows": ("live_rows", "turns"),
+}
+"""Each figure is one sum over another."""
+COUNTS = ("sessions", "turns", "tokens", "arguments")
+
+
+@dataclass
+class Tally:
+    sessions: int = 1
+    turns: int = 0
+    tokens: int = 0
+    arguments: int = 0
+    kl: float = 0
+    argument_nll: float = 0
+    argument_matches: int = 0
+    peak_kv_bytes: int = 0
+    cached_tokens: int = 0
+    prompt_tokens: int = 0
+    live_rows: float = 0
+
+
+def summarise(tallies: Sequence[Tally]) -> dict[str, Any]:
+    def column(name: str) -> list[float]:
+        return [getattr(tally, name) for tally in tallies]
+
+    row: dict[str, Any] = {}
+    for figure, (sums, counts) in FIGURES.items():
+        row[figure], row[f"{figure}_interval"] = estimate(column(sums), column(counts))
+    return row | {name: sum(column(name)) for name in COUNTS}
