@@ -101,6 +101,16 @@ def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch
     assert pruned["peak_kv_bytes"] < full["peak_kv_bytes"] == -(-ends[-1] // 16) * 16 * HEADS * ROW_BYTES
 
 
+@pytest.mark.parametrize(("missed", "match"), [(b'"#', 1), (b"W", 0), (b"5", 0)])
+def test_a_match_needs_every_token_of_the_value_but_its_first(run, chat, monkeypatch, missed, match):
+    def miss(logits, hidden, full, targets):
+        is_top = np.array([chat.token_bytes(token) not in missed for token in targets.tolist()])
+        return score(logits, hidden, full, targets)._replace(is_top=is_top)
+
+    monkeypatch.setattr("train.evaluation.measure.score", miss)
+    assert run("--policy=full", "--sessions=1")[0]["argument_match"] == match
+
+
 def test_rows_plot_and_reference(run, tmp_path, capsys):
     plot, reference = tmp_path / "out.png", ("--reference", tmp_path / "full.ref")
     rows = run("--policy=streaming,full,paper-rule", "--budget=32,2000", "--plot", plot, *reference)
