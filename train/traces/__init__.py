@@ -2,7 +2,7 @@
 
 from intentkv_jax.generated_sessions import Session
 from train.traces.errors import TraceError
-from train.traces.files import read_traces
+from train.traces.files import read_traces, trace_files
 from train.traces.rendering import Rendered, render
 
-__all__ = ["Rendered", "Session", "TraceError", "read_traces", "render"]
+__all__ = ["Rendered", "Session", "TraceError", "read_traces", "render", "trace_files"]

@@ -25,7 +25,7 @@ def read_traces(path: str | os.PathLike[str]) -> Iterator[Session]:
     """The sessions in a file, or in the .json and .jsonl files under a folder, in the order of their paths."""
     path = Path(path)
     empty = True
-    for file in _files(path):
+    for file in trace_files(path):
         for place, default_id, record in _records(file):
             with located(place):
                 session = read_session(record, default_id)
@@ -38,7 +38,8 @@ def read_traces(path: str | os.PathLike[str]) -> Iterator[Session]:
         raise TraceError(f"{path} holds no sessions.")
 
 
-def _files(path: Path) -> list[Path]:
+def trace_files(path: Path) -> list[Path]:
+    """The files that `read_traces` reads."""
     if not path.is_dir():
         return [path]
     return [
@@ -64,6 +65,8 @@ def _lines(path: Path) -> Iterator[_Record]:
             place = f"{path}, line {number}"
             if len(raw) > MAX_LINE_BYTES:
                 raise TraceError(f"{place}: the line is over {MAX_LINE_BYTES // 2**20} MiB.")
+            if raw.strip() in (b"[", b"{"):
+                raise TraceError(f"{place}: a file with JSON that spans lines must be named .json.")
             with located(place):
                 record = parse_json(raw.rstrip(), "the line")
             yield place, f"{path.stem}-{number}", record
