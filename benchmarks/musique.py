@@ -14,14 +14,15 @@ from typing import Any
 from intentkv_jax import Engine
 from intentkv_jax.errors import IntentKVError
 from intentkv_jax.settings import Settings
-from serve.evaluate import Contenders, add_comparison_flags, contenders, positive
+from serve.evaluate import Contenders, add_comparison_flags, contenders
 from serve.figures import format_size
 from serve.options import load_engine
-from serve.progress import progress
+from train.command import positive
 from train.evaluation.errors import EvaluationError
-from train.evaluation.files import check_outputs
 from train.evaluation.intervals import estimate
 from train.evaluation.report import Row, heading, label, table, write_json
+from train.files import check_outputs
+from train.progress import progress
 
 FILE = "musique_train.json"
 PASSAGES_A_TURN = 4
@@ -119,7 +120,7 @@ def compare(
 
 def run(args: argparse.Namespace) -> None:
     full, others = contenders(args)
-    check_outputs(args.data / FILE, {"--json": args.json})
+    check_outputs([args.data / FILE], {"--json": args.json})
     questions = read_questions(args.data / FILE)[: args.questions]
     rows: list[Row] = []
     unaided: list[float] = []

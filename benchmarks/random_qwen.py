@@ -6,14 +6,14 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
 from intentkv_jax import Engine, Settings
 from intentkv_jax.chat import Chat
 from intentkv_jax.device.sizing import choose_dtype, claim_gpu_memory
+from intentkv_jax.heads.head import Head, initial_params
 from intentkv_jax.model import Decoder, ModelConfig
-from intentkv_jax.policies import Candidates, Policy
-from intentkv_jax.policies.paper_rule import PaperRule
+from intentkv_jax.policies import Candidates, Policy, Scores
+from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.synthetic import byte_tokenizer
 
 QWEN3_8B = {
@@ -37,21 +37,22 @@ QWEN3_SAMPLING = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0
 
 
 @dataclass(frozen=True)
-class Uneven(PaperRule):
-    """Pays for the paper's rule, then gives heads the very uneven lengths that random weights would not.
+class Uneven(IntentKV):
+    """Pays for the default policy, then gives heads the very uneven lengths that random weights would not.
 
     Every head keeps the newest quarter of the budget, and a log-normal share of the rest.
     """
 
     name = "uneven"
-    quarter: int = 128
-    """In pages."""
 
-    def score(self, candidates: Candidates) -> Float[Array, "blocks pages"]:
-        logical = candidates.logical
+    @classmethod
+    def create(cls, shape: str) -> "Uneven":
+        return cls(Head("intentkv", shape, "", initial_params("intentkv", _model(shape)[0].config)))
+
+    def score(self, candidates: Candidates) -> Scores:
         share = jnp.asarray(np.random.default_rng(0).lognormal(size=candidates.heads))
-        age = jnp.where(logical < candidates.max_columns, logical, 0).max() - logical
-        return (self.quarter - age) / share[candidates.head, None] + 1e-6 * super().score(candidates)
+        newness = candidates.logical - candidates.history_end + candidates.place.budget // 4
+        return newness / share[candidates.head, None] + 1e-6 * jnp.minimum(super().score(candidates), 0)
 
 
 @cache

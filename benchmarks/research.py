@@ -17,8 +17,6 @@ from intentkv_jax import Engine
 
 SYSTEM, TURNS, INPUT, OUTPUT = 1000, 20, 2600, 500
 CONTEXT = 65536
-SETTLE = 4
-"""Seconds before the count starts."""
 FILL = 0.95
 """The share of the pool that the sessions hold on average. The rest absorbs their peaks."""
 
@@ -42,11 +40,12 @@ def _session(engine: Engine, seed: int, turns: int) -> Transcript:
 
 async def measure(engine: Engine, budget: int, seconds: float, short: bool, sessions: int | None = None) -> dict:
     sessions = sessions or sessions_that_fit(engine, budget)
-    seeds = itertools.count(budget * 10**6)
+    seeds, settled = itertools.count(budget * 10**6), set()
 
     async def agent(transcript: Transcript, turn: int, length: int) -> None:
         while True:
             reply = await engine.agenerate(transcript.tokens, max_tokens=length, ignore_eos=True, kv_budget=budget)
+            settled.add(asyncio.current_task())
             turn, length = (turn + 1) % TURNS, OUTPUT
             if turn:
                 transcript.extend(reply.token_ids)
@@ -63,7 +62,9 @@ async def measure(engine: Engine, budget: int, seconds: float, short: bool, sess
     lengths = np.random.default_rng(0).permutation(np.linspace(OUTPUT, 1, sessions, dtype=int)).tolist()
     agents = [asyncio.create_task(agent(*start)) for start in zip(transcripts, turns, lengths, strict=True)]
     try:
-        await asyncio.wait(agents, timeout=SETTLE)
+        # The count starts when no turn is left whose input was computed beforehand.
+        while len(settled) < sessions and not any(task.done() for task in agents):
+            await asyncio.wait(agents, timeout=0.1)
         before, start = engine.stats(), time.perf_counter()
         await asyncio.sleep(seconds)
         after, elapsed = engine.stats(), time.perf_counter() - start
@@ -102,7 +103,7 @@ def main() -> None:
     args = parser.parse_args()
     for name in args.budget:
         budget = CONTEXT if name == "full" else int(name)
-        policy = "full" if name == "full" else Uneven(quarter=budget // 64)
+        policy = "full" if name == "full" else Uneven.create(args.shape)
         settings = {"kv_memory": int(args.kv_memory), "max_model_len": CONTEXT}
         with random_engine(args.shape, policy, **settings) as engine:
             engine.warm_up()

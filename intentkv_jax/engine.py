@@ -91,6 +91,8 @@ class Engine(Client):
     def from_pretrained(cls, model: str | os.PathLike[str], **fields: Any) -> Self:
         """Load a hub name or a folder. The keywords are those of `Settings`; `policy` may also be a `Policy`."""
         policy = fields.pop("policy") if isinstance(fields.get("policy"), Policy) else None
+        if fields.get("head") is not None:
+            fields["head"] = os.fspath(fields["head"])
         settings = Settings(**fields)
         folder = find_model(os.fspath(model))
         config = read_config(

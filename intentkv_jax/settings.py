@@ -20,7 +20,7 @@ PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    policy: str = "paper-rule"
+    policy: str = "intentkv"
     budget: Budget = 8192
     """History rows kept at a prune point, as a mean over KV heads. `auto` keeps what the session needs."""
     head: str | None = None
@@ -65,7 +65,9 @@ class Settings:
         if self.head is not None and self.policy not in ABLATIONS:
             raise SettingsError(f"The policy {self.policy} has no head.")
         if self.head is None and self.policy == "paper":
-            raise SettingsError("The policy paper needs a head: train one with `python -m train.residual --policy paper`.")
+            raise SettingsError(
+                "The policy paper needs a head: train one with `python -m train.residual --policy paper`."
+            )
         parts = ABLATIONS.get(self.policy, ())
         for part in self.ablated.difference(parts):
             raise SettingsError(f"{self.policy} has no part {part!r} to ablate. It has: {', '.join(parts) or 'none'}.")

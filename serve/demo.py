@@ -14,8 +14,9 @@ from intentkv_jax.request import Request
 from intentkv_jax.settings import Settings
 from intentkv_jax.stats import Stats
 from serve.figures import figures, format_size, ratio
-from serve.options import MODEL_HELP, load_engine
-from serve.progress import progress
+from serve.options import load_engine
+from train.command import MODEL_HELP
+from train.progress import progress
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

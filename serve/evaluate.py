@@ -11,10 +11,11 @@ from intentkv_jax.errors import SettingsError
 from intentkv_jax.settings import ABLATIONS, POLICIES, Budget, Settings
 from serve.figures import format_size
 from serve.options import add_engine_flags, load_engine, parse_budget, settings_from
-from serve.progress import progress
+from train.command import positive
 from train.evaluation.errors import EvaluationError
-from train.evaluation.files import check_outputs
 from train.evaluation.report import Row, heading, label, table, write_json
+from train.files import check_outputs
+from train.progress import progress
 
 if TYPE_CHECKING:
     from train.traces import Session
@@ -65,12 +66,6 @@ def add_comparison_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
 def _budgets(text: str) -> list[Budget]:
     return list(dict.fromkeys(parse_budget(item.strip()) for item in text.split(",")))
 
@@ -102,11 +97,11 @@ def contenders(args: argparse.Namespace) -> tuple[Settings, Contenders]:
 
 def run(args: argparse.Namespace) -> int:
     full, others = contenders(args)
-    check_outputs(args.traces, {"--json": args.json, "--plot": args.plot, "--reference": args.reference})
     if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise EvaluationError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
-    from train.traces import read_traces
+    from train.traces import read_traces, trace_files
 
+    check_outputs(trace_files(args.traces), {"--json": args.json, "--plot": args.plot, "--reference": args.reference})
     recorded = list(islice(read_traces(args.traces), args.sessions))
     if not recorded:
         raise EvaluationError(f"{args.traces} holds no session.")

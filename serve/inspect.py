@@ -1,13 +1,13 @@
 """Write an HTML page that shows how many heads still hold each token of a session, turn by turn."""
 
 import argparse
-import os
 from pathlib import Path
 
 from intentkv_jax.errors import SettingsError
 from intentkv_jax.generated_sessions import Session
 from serve.options import add_engine_flags, load_engine, settings_from
-from serve.progress import progress
+from train.files import check_outputs
+from train.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
 
     settings = settings_from(args)
     session = _choose(args.traces, args.session)
-    _check_output(args.output, trace_files(args.traces))
+    check_outputs(trace_files(args.traces), {"the output": args.output})
     with load_engine(args.model, settings) as engine:
         context = engine.limits.max_model_len
         rendered = render(engine.chat, session, context)
@@ -51,12 +51,3 @@ def _choose(traces: Path, wanted: int) -> Session:
             raise SettingsError(f"Session {session.id!r} has no assistant message, so it has no turn to show.")
         return session
     raise SettingsError(f"--session is {wanted}, but the sessions in {traces} are numbered 0 to {index}.")
-
-
-def _check_output(output: Path, inputs: list[Path]) -> None:
-    if output.exists() and any(map(output.samefile, inputs)):
-        raise SettingsError(f"The output {output} is the same file as the input.")
-    if not output.parent.is_dir():
-        raise SettingsError(f"The folder of the output {output} does not exist.")
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
-        raise SettingsError(f"The output {output} must be a file that can be written.")

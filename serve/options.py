@@ -7,11 +7,10 @@ from decimal import Decimal
 from typing import TYPE_CHECKING
 
 from intentkv_jax.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Budget, Settings
+from train.command import MODEL_HELP
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
-
-MODEL_HELP = "a Hugging Face name, a model folder, or a folder written by `intentkv convert`"
 
 
 def parse_size(text: str) -> int:

@@ -37,6 +37,7 @@ class Chat:
         self._template = Template(tokenizer) if tokenizer.chat_template else None
         self.vocab_size: int = self._vocabulary.size
         """The tokenizer knows every id below this, added tokens included."""
+        self.added_ids = frozenset(self._vocabulary.added_ids.values())
         self.eos_id: int = tokenizer.eos_token_id
         self.markers = find_markers(self._template, self._encoder, self._vocabulary) if self._template else None
         self._grammars = GrammarCompiler(self._vocabulary, self.eos_id)

@@ -54,7 +54,13 @@ class Plan(NamedTuple):
 
 
 def prepare(
-    decoder: Decoder, cache: PagedCache, last_tokens: Int[Array, " seats"], batch: Batch, *, limits: Limits, backend: Backend
+    decoder: Decoder,
+    cache: PagedCache,
+    last_tokens: Int[Array, " seats"],
+    batch: Batch,
+    *,
+    limits: Limits,
+    backend: Backend,
 ) -> tuple[Hidden, Plan]:
     config, page_size, count = decoder.config, limits.page_size, len(batch.tokens)
     seat, first_position, length, observed_from, fixed = batch.chunks
@@ -130,7 +136,14 @@ def sum_queries(
 
 
 def conclude(
-    decoder: Decoder, cache: PagedCache, params: Any, plan: Plan, states: list[Hidden], seen: list[Any], *, policy: Policy
+    decoder: Decoder,
+    cache: PagedCache,
+    params: Any,
+    plan: Plan,
+    states: list[Hidden],
+    seen: list[Any],
+    *,
+    policy: Policy,
 ) -> tuple[PagedCache, Outputs]:
     """`states` has each layer's input, then the last one's output. `seen` has what `observe` kept of each."""
     sums: Any = ()

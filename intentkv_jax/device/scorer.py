@@ -22,7 +22,13 @@ from pallas_kernels import SCORE_BLOCK, SENTINEL, Backend
 
 class Scorer:
     def __init__(
-        self, policy: Policy, cache: PagedCache, config: ModelConfig, limits: Limits, backend: Backend, programs: Programs
+        self,
+        policy: Policy,
+        cache: PagedCache,
+        config: ModelConfig,
+        limits: Limits,
+        backend: Backend,
+        programs: Programs,
     ) -> None:
         self._policy, self._limits, self._programs = policy, limits, programs
         self._per_block = SCORE_BLOCK // limits.page_size

@@ -24,7 +24,6 @@ class Examples(NamedTuple):
     """How many assistant tokens come after the prune point."""
     attention: Float[np.ndarray, "rows views heads"]
     """The most attention that any of them pays to the row."""
-    rows: np.ndarray
 
 
 def make_examples(observer: Observer, tokens: Tokens, layout: Layout) -> Examples | None:
@@ -39,8 +38,8 @@ def make_examples(observer: Observer, tokens: Tokens, layout: Layout) -> Example
 
     starts, ends = np.array([(turn.start, turn.end) for turn in turns]).T
     future = np.cumsum((np.append(starts[1:], len(tokens)) - ends)[::-1])[::-1]
-    attention = np.stack([np.maximum.accumulate(seen.attention[::-1, ..., 0])[::-1], np.cumsum(seen.attention[::-1, ..., 1], 0)[::-1]**.5], -1)
+    attention = np.maximum.accumulate(seen.attention[::-1])[::-1]
     turn = rng.integers(np.searchsorted(starts, rows + MARGIN, side="right")[:, None], len(turns), (len(rows), VIEWS))
     row = np.arange(len(rows))[:, None]
     age = starts[turn] - rows[:, None]
-    return Examples(seen.inputs, rule[turn, :, row], np.float32(age), np.float32(future[turn]), attention[turn, :, row], rows)
+    return Examples(seen.inputs, rule[turn, :, row], np.float32(age), np.float32(future[turn]), attention[turn, :, row])

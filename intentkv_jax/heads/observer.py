@@ -58,7 +58,7 @@ class Observer:
         self._cache = cache._replace(table=jnp.minimum(jnp.arange(len(cache.table)) + 1, limits.pool_pages))
 
         def observe(q: Array, sums: Array, cache: PagedCache, observed: Segments) -> tuple[Array, Array]:
-            return q, jnp.stack([attention_received(q, sums, cache.pool, cache.table, observed, length, r) for r in ("max", "square")], -1)
+            return q, attention_received(q, sums, cache.pool, cache.table, observed, length, "max")
 
         def conclude(_: Decoder, cache: PagedCache, asked: Any, plan: Plan, states: list, seen: list) -> Any:
             (queries, attention), (rows, lengths) = zip(*seen, strict=True), asked
@@ -82,7 +82,7 @@ class Observer:
         fixed = limits.columns(layout.system_end)
         inputs = np.zeros((len(rows), config.num_layers, config.hidden_size), np.float16)
         sums = np.zeros((len(turns), limits.heads, config.group, config.head_dim), np.float32)
-        attention = np.zeros((len(turns), limits.heads, len(rows), 2), np.float32)
+        attention = np.zeros((len(turns), limits.heads, len(rows)), np.float32)
         # Sessions often share their system span, whose rows are still in the pool.
         start = min(common_length(tokens, self._previous), layout.system_end)
         self._previous = tokens[:0]
@@ -106,7 +106,7 @@ class Observer:
                 if span % 2:
                     sums[span // 2] += total
             for span, most in zip(spans[is_reply], received, strict=False):
-                attention[span // 2 - 1, ..., 0] = np.maximum(attention[span // 2 - 1, ..., 0], most[..., 0]); attention[span // 2 - 1, ..., 1] += most[..., 1]
+                attention[span // 2 - 1] = np.maximum(attention[span // 2 - 1], most)
         self._previous = tokens
 
         memories, memory = [], None
@@ -118,7 +118,9 @@ class Observer:
     def rule(self, memory: np.ndarray, layout: Layout, turn: int) -> Float[np.ndarray, "heads positions"]:
         """The rule's attention at a prune point of the last session observed. It is 0 outside history."""
         first = self._limits.columns(max(layout.system_end, SINK_ROWS))
-        return np.asarray(self._rule(self._cache.pool, memory, first, layout.turns[turn].start // self._limits.page_size))
+        return np.asarray(
+            self._rule(self._cache.pool, memory, first, layout.turns[turn].start // self._limits.page_size)
+        )
 
     def mean_keys(self) -> Float[np.ndarray, "positions dim"]:
         """The last session's keys, as a mean over all heads."""

@@ -52,4 +52,6 @@ class Residual(nn.Module):
 
 def initial_params(dim: int, seed: int) -> dict:
     rows = jnp.zeros((1, dim))
-    return dict(Residual().init(jax.random.key(seed), Features(rows, rows[0], rows[:, 0], rows, rows[:, 0] == 0))["params"])
+    return dict(
+        Residual().init(jax.random.key(seed), Features(rows, rows[0], rows[:, 0], rows, rows[:, 0] == 0))["params"]
+    )

@@ -20,9 +20,10 @@ def initial_params(config: ModelConfig, seed: int) -> Params:
         "trunk": jax.random.normal(jax.random.key(seed), (layers * hidden, WIDTH)),
         "trunk_bias": jnp.zeros(WIDTH),
         "readout": jnp.zeros((WIDTH, heads)),
-        "bias": jnp.zeros(heads),
+        "bias": jnp.full(heads, -5.0),
         "rule": jnp.zeros(heads),
         "age": jnp.zeros(heads),
+        "future": jnp.zeros(()),
     }
 
 
@@ -46,7 +47,9 @@ def residual(params: Params, inputs: Float[Array, "rows layers hidden"]) -> Floa
     return own + shared + params["bias"][None]
 
 
-def terms(params: Params, head: Int[Array, "..."], rule: Float[Array, "..."], age: Int[Array, "..."]) -> dict[str, Array]:
+def terms(
+    params: Params, head: Int[Array, "..."], rule: Float[Array, "..."], age: Int[Array, "..."]
+) -> dict[str, Array]:
     """The parts of a row's score that change from one prune point to the next."""
     return {
         "rule": params["rule"][head] * jnp.log1p(rule / RULE_FLOOR),

@@ -25,9 +25,6 @@ TOKENIZER_FILES = (
 )
 
 
-
-
-
 def read_config(
     folder: str | Path, *, yarn_factor: float | None = None, yarn_original_length: int | None = None
 ) -> ModelConfig:

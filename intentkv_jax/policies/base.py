@@ -72,7 +72,7 @@ class Candidates:
     def mean_keys(self) -> Float[Array, "positions dim"]:
         """Each position's key, as a mean over all heads. Evicted positions have zeros."""
 
-        def add(total: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+        def add(total: Array, part: tuple[Array, ...]) -> tuple[Array, None]:
             keys = gather_pages(self.pool, part[0], self.backend)[:, :, 0]
             return total.at[part[1]].add(keys.astype(jnp.float32), mode="drop"), None
 
@@ -107,9 +107,7 @@ class Policy(ABC):
         """Learned arrays. They reach `annotate` and `score` as arguments, so no program embeds them."""
         return None
 
-    def annotate(
-        self, params: Any, inputs: Float[Array, "tokens layers hidden"]
-    ) -> Float[Array, "tokens heads"]:
+    def annotate(self, params: Any, inputs: Float[Array, "tokens layers hidden"]) -> Float[Array, "tokens heads"]:
         """With `annotates`: one number for each new row, from the layers' inputs. It stays with the row."""
         raise NotImplementedError
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from intentkv_jax.chat import Chat
+from intentkv_jax.heads.default import default_head
 from intentkv_jax.heads.head import load_head
 from intentkv_jax.model import Decoder
 from intentkv_jax.policies.base import Policy
@@ -23,5 +24,8 @@ _LEARNED: dict[str, type[IntentKV | Paper]] = {IntentKV.name: IntentKV, Paper.na
 def choose_policy(settings: Settings, decoder: Decoder, chat: Chat, backend: Backend) -> Policy:
     if settings.policy in _PLAIN:
         return _PLAIN[settings.policy]
-    head = load_head(Path(settings.head).expanduser(), settings.policy, decoder)
+    if settings.head is None:
+        head = default_head(decoder, chat, backend)
+    else:
+        head = load_head(Path(settings.head).expanduser(), settings.policy, decoder)
     return _LEARNED[settings.policy](head, settings.ablated)

@@ -37,7 +37,8 @@ class Sequence:
         layout: Layout,
         *,
         root: bytes,
-        budget: Budget, statistic: Statistic | None,
+        budget: Budget,
+        statistic: Statistic | None,
         max_tokens: int | None,
         limits: Limits,
     ) -> None:

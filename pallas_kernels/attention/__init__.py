@@ -73,6 +73,11 @@ def paged_attention(
 
     def by_token(*parts: Array) -> Array:
         rest = parts[0].shape[2:]
-        return sum(parts[1:], parts[0]).reshape(tokens, group, kv_heads, *rest).swapaxes(1, 2).reshape(tokens, heads, *rest)
+        return (
+            sum(parts[1:], parts[0])
+            .reshape(tokens, group, kv_heads, *rest)
+            .swapaxes(1, 2)
+            .reshape(tokens, heads, *rest)
+        )
 
     return jax.tree.map(by_token, *results)

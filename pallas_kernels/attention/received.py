@@ -21,7 +21,7 @@ def attention_received(
     table: Int[Array, " entries"],
     segments: Segments,
     max_rows: int,
-    reduce: Literal["sum", "max", "square"],
+    reduce: Literal["sum", "max"],
 ) -> Float[Array, "segments kv_heads max_rows"]:
     """For each segment and live row, the sum or the maximum of the weights that the segment's queries give it.
 
@@ -42,14 +42,15 @@ def attention_received(
 
             def run_block(block: Array, out: Array) -> Array:
                 row = block * KEYS + jnp.arange(KEYS)
-                keys = pool[table[offset[:, None] + row[None, ::page_size] // page_size], 0].reshape(kv_heads, KEYS, dim)
+                keys = pool[table[offset[:, None] + row[None, ::page_size] // page_size], 0].reshape(
+                    kv_heads, KEYS, dim
+                )
                 logits = jnp.einsum("thgd,hkd->htgk", queries, keys, precision="highest", preferred_element_type=float)
                 weights = jnp.exp2(logits * logit_scale(dim) - sums.swapaxes(0, 1)[..., None])
                 weights = jnp.where(row[None, None, None] <= last_seen[:, :, None, None], weights, 0)
                 weights = weights.reshape(kv_heads, -1, KEYS)
                 at = (index, 0, block * KEYS)
                 old = lax.dynamic_slice(out, at, (1, kv_heads, KEYS))[0]
-                if reduce == "square": weights = weights**2
                 new = jnp.maximum(old, weights.max(axis=1)) if reduce == "max" else old + weights.sum(axis=1)
                 return lax.dynamic_update_slice(out, new[None], at)
 

@@ -146,4 +146,6 @@ def merge(
     total = weight.sum(axis=0)
     values = parts.reshape(-1, parts.shape[-1]).at[at].get(mode="clip").astype(jnp.float32)
     merged = (values * (weight / total[None])[..., None]).sum(axis=0)
-    return jnp.where(valid[0, :, :, None], merged, 0).astype(parts.dtype), jnp.where(valid[0], peak + jnp.log2(total), 0)
+    return jnp.where(valid[0, :, :, None], merged, 0).astype(parts.dtype), jnp.where(
+        valid[0], peak + jnp.log2(total), 0
+    )

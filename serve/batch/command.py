@@ -3,9 +3,7 @@
 import argparse
 import json
 import logging
-import os
 import time
-from itertools import combinations
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +15,8 @@ from serve.batch.report import describe_engine, make_report, summarize
 from serve.batch.runner import run_lines
 from serve.batch.source import Entry, Line, Source
 from serve.options import add_engine_flags, load_engine, settings_from
-from serve.progress import progress
+from train.files import check_outputs
+from train.progress import progress
 
 log = logging.getLogger("intentkv")
 
@@ -31,7 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
-    _check_paths(args.input, args.output, args.report)
+    if not args.input.is_file():
+        problem = "must be a regular file, not a folder, pipe or device" if args.input.exists() else "does not exist"
+        raise BatchError(f"The input {args.input} {problem}.")
+    check_outputs([args.input], {"the output": args.output, "the report": args.report})
     with args.input.open("rb") as reader, args.output.open("a+b", buffering=0) as writer:
         source = Source(args.input, reader)
         output = Output(args.output, writer, make_stamp(source.digest, args.model, settings))
@@ -75,19 +77,3 @@ def _answer(model: str, settings: Settings, source: Source, pending: list[Entry]
 
             run_lines(engine, map(source.read, pending), record)
         return describe_engine(engine, loaded - started, time.perf_counter() - loaded)
-
-
-def _check_paths(source: Path, output: Path, report: Path | None) -> None:
-    if not source.exists():
-        raise BatchError(f"The input {source} does not exist.")
-    paths = {"input": source, "output": output} | ({"report": report} if report else {})
-    for role, path in paths.items():
-        if path.exists() and not path.is_file():
-            raise BatchError(f"The {role} {path} must be a regular file, not a folder, pipe or device.")
-        if not path.parent.is_dir():
-            raise BatchError(f"The folder of the {role} {path} does not exist.")
-    for (role, path), (other_role, other) in combinations(paths.items(), 2):
-        if path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve():
-            raise BatchError(f"The {other_role} {other} is the same file as the {role}.")
-    if report and not os.access(report if report.exists() else report.parent, os.W_OK):
-        raise BatchError(f"The report {report} cannot be written.")

@@ -47,11 +47,8 @@ def sample(model, seed, **fields):
     """A random walk under the mask, which cuts any reasoning short."""
     rng, grammar, tokens = np.random.default_rng(seed), build(model, **fields), []
     while True:
-        text = model.tokenizer.decode(tokens)
-        if text.endswith("<think>"):
-            chosen = model.ids("\nHm.\n</think>")
-        else:
-            chosen = [int(rng.choice(allowed(grammar)))]
+        thinking = model.tokenizer.decode(tokens).endswith("<think>")
+        chosen = model.ids("\nHm.\n</think>") if thinking else [int(rng.choice(allowed(grammar)))]
         if chosen == [model.chat.eos_id]:
             return model.read(tokens, **fields)
         assert follow(grammar, chosen)

@@ -19,7 +19,11 @@ def start(tiny):
     engines = []
 
     def start(model=tiny, **settings):
-        engines.append(Engine.from_pretrained(model, **(SMALL | {"budget": 64, "dtype": "float32"} | settings)))
+        engines.append(
+            Engine.from_pretrained(
+                model, **(SMALL | {"policy": "paper-rule", "budget": 64, "dtype": "float32"} | settings)
+            )
+        )
         return engines[-1]
 
     yield start
@@ -29,11 +33,11 @@ def start(tiny):
 
 @pytest.fixture(scope="session")
 def engine(tiny):
-    with Engine.from_pretrained(tiny, budget=64, dtype="float32", **SMALL) as engine:
+    with Engine.from_pretrained(tiny, policy="paper-rule", budget=64, dtype="float32", **SMALL) as engine:
         yield engine
 
 
-@pytest.fixture(params=["paper-rule", "streaming", "snapkv", "h2o", Seeded()], ids=str)
+@pytest.fixture(params=["intentkv", "paper-rule", "streaming", "snapkv", "h2o", Seeded()], ids=str)
 def policy(request):
     return request.param
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 
-def masked_pass(folder, tokens, maps=None, page_size=16):
+def masked_pass(folder, tokens, maps=None, page_size=16, states=None):
     """Log-probabilities at each position, and the post-RoPE queries and keys as [layers, heads, tokens, dim].
 
     `maps` gives, from each prune point on, which pages of each KV head are not the sentinel.
@@ -27,8 +27,29 @@ def masked_pass(folder, tokens, maps=None, page_size=16):
     AttentionInterface.register("masked", attend)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="masked")
     with torch.no_grad():
-        logprobs = model(torch.tensor(list(map(int, tokens)))[None]).logits[0].log_softmax(-1)
+        output = model(torch.tensor(list(map(int, tokens)))[None], output_hidden_states=True)
+    if states is not None:
+        states += output.hidden_states[:-1]
+    logprobs = output.logits[0].log_softmax(-1)
     return logprobs.numpy(), torch.stack(queries).numpy(), torch.stack(keys).numpy()
+
+
+def layer_inputs(folder, tokens, maps=None):
+    """[tokens, layers, hidden], scaled to unit mean square."""
+    masked_pass(folder, tokens, maps, states=(states := []))
+    x = torch.cat(states).transpose(0, 1).numpy()
+    return x / np.sqrt(np.mean(x**2, axis=-1, keepdims=True) + 1e-6)
+
+
+def attention(queries, keys, maps=None, page_size=16):
+    """Dense attention weights as [kv heads of all layers, group, queries, keys]."""
+    layers, kv_heads, count, dim = keys.shape
+    logits = queries.reshape(layers * kv_heads, -1, count, dim) @ keys.reshape(-1, 1, count, dim).mT / np.sqrt(dim)
+    seen = np.tile(np.tri(count, dtype=bool), (layers * kv_heads, 1, 1, 1))
+    for position, pages in (maps or {}).items():
+        seen[:, :, position:, :position] &= np.repeat(pages != 0, page_size, axis=1)[:, None, None, :position]
+    weights = np.where(seen, np.exp(logits.astype(float)), 0)
+    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def assert_matches(folder, prompt, reply, maps=None, page_size=16, atol=3e-4):

@@ -169,6 +169,6 @@ def test_closing_fails_what_is_under_way_and_frees_the_pool(start):
 
 
 def test_an_engine_lives_as_long_as_its_requests(tiny):
-    future = Engine.from_pretrained(tiny, dtype="float32", **SMALL).submit(session(1), **ASK)
+    future = Engine.from_pretrained(tiny, policy="paper-rule", dtype="float32", **SMALL).submit(session(1), **ASK)
     gc.collect()
     assert len(future.result().token_ids) == 10

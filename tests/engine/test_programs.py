@@ -11,8 +11,9 @@ import pytest
 
 from benchmarks.random_qwen import QWEN3_8B
 from intentkv_jax.core import Core
+from intentkv_jax.heads.head import Head, initial_params
 from intentkv_jax.model import Decoder, ModelConfig
-from intentkv_jax.policies.paper_rule import PaperRule
+from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.scheduling.limits import Limits
 from tests.engine.support import inside, session
 from tests.kernels.backends import TARGETS
@@ -22,13 +23,13 @@ import collections, json, sys, jax
 from intentkv_jax import Engine
 events = collections.Counter()
 jax.monitoring.register_event_listener(lambda name, **_: events.update([name.split("/")[-1]]))
-Engine.from_pretrained(sys.argv[1], max_step_tokens=1, max_model_len=64).warm_up()
+Engine.from_pretrained(sys.argv[1], policy="paper-rule", max_step_tokens=1, max_model_len=64).warm_up()
 print(json.dumps(events))
 """
 
 
 def test_nothing_compiles_after_warm_up(start):
-    engine, compiled = start(), []
+    engine, compiled = start(policy="intentkv"), []
     engine.warm_up()
     count = engine.stats().compilations
 
@@ -60,7 +61,7 @@ def test_a_second_start_reads_every_program_from_disk(tiny, tmp_path):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_program_copies_the_pool(start, dtype):
-    engine = start(kv_memory=2**28, dtype=dtype, max_step_tokens=8)
+    engine = start(policy="intentkv", kv_memory=2**28, dtype=dtype, max_step_tokens=8)
     engine.warm_up()
     programs = inside(engine, lambda core: dict(core.programs._compiled))
     for key, program in programs.items():
@@ -79,11 +80,12 @@ def test_the_step_lowers_at_qwen3_8b_shape(backend):
         step_sizes=(512,),
         mixed_step=256,
     )
-    cores = []
+    cores, config = [], ModelConfig.from_dict(QWEN3_8B, yarn_factor=4)
+    policy = IntentKV(Head("intentkv", "", "", initial_params("intentkv", config)))
 
     def build():
-        decoder = Decoder.random(ModelConfig.from_dict(QWEN3_8B, yarn_factor=4), jnp.bfloat16)
-        cores.append(Core(decoder, 151669, PaperRule(), limits, backend))
+        decoder = Decoder.random(config, jnp.bfloat16)
+        cores.append(Core(decoder, 151669, policy, limits, backend))
 
     jax.eval_shape(build)
     platform, call = {"gpu": ("cuda", "mosaic_gpu"), "tpu": ("tpu", "tpu_custom_call")}[backend.platform]

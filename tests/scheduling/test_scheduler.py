@@ -46,7 +46,17 @@ class Simulation:
         opening = [START, self.rng.choice([103, 104])]
         prompt = np.array([*history, *opening, *self.rng.integers(0, 3, length), *MARKERS.assistant])
         layout = find_layout(prompt, MARKERS)
-        self.live.append(Sequence(prompt, layout, root=b"", budget=budget, statistic=QueryMemory(), max_tokens=max_tokens, limits=self.limits))
+        self.live.append(
+            Sequence(
+                prompt,
+                layout,
+                root=b"",
+                budget=budget,
+                statistic=QueryMemory(),
+                max_tokens=max_tokens,
+                limits=self.limits,
+            )
+        )
         self.scheduler.add(self.live[-1])
         return self.live[-1]
 
@@ -89,7 +99,9 @@ class Simulation:
         sessions, prunes, self.prunes = self.scheduler.sessions, self.prunes, []
         for prune in prunes:
             if prune.seat.active:
-                sessions.prune(prune, self.rng.random(np.count_nonzero(prune.slots.logical >= prune.boundary.history.start)))
+                sessions.prune(
+                    prune, self.rng.random(np.count_nonzero(prune.slots.logical >= prune.boundary.history.start))
+                )
         for seat, _, end, input_start, samples in self.chunks:
             sequence = seat.sequence
             if samples and sequence in self.live:

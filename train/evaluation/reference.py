@@ -12,9 +12,9 @@ import numpy as np
 
 from intentkv_jax.engine import Engine
 from train.evaluation.errors import EvaluationError
-from train.evaluation.files import replacing
 from train.evaluation.measure import States
 from train.evaluation.tally import Tally
+from train.files import replacing
 from train.traces import Rendered
 
 VERSION = 1

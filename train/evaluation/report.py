@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from intentkv_jax.settings import Budget, Settings
-from train.evaluation.files import replacing
+from train.files import replacing
 
 VERSION = 1
 

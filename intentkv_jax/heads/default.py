@@ -1,0 +1,65 @@
+"""A model's default head: the one that ships for it, or else one fitted at first start and then cached."""
+
+import logging
+from pathlib import Path
+
+from intentkv_jax.chat import Chat
+from intentkv_jax.errors import ModelError
+from intentkv_jax.folders import cache_folder
+from intentkv_jax.generated_sessions import generate_session
+from intentkv_jax.heads.head import HEAD, Head, fingerprint, initial_params, load_head, save_head
+from intentkv_jax.model import Decoder
+from intentkv_jax.request import Request
+from intentkv_jax.stored import new_folder
+from intentkv_jax.turns import find_layout
+from pallas_kernels import Backend
+
+logger = logging.getLogger("intentkv")
+
+POLICY = "intentkv"
+SHIPPED = Path(__file__).parent / "shipped"
+RECIPE_VERSION = 1
+"""Raise this when the fit or the generated sessions change, so that cached heads are fitted again."""
+SESSIONS, MAX_TOKENS = 12, 2048
+
+
+def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
+    model = fingerprint(decoder)
+    cached = cache_folder() / "heads" / f"{model}-{RECIPE_VERSION}"
+    for folder in (SHIPPED / model, cached):
+        if HEAD.holds(folder):
+            return load_head(folder, POLICY, decoder)
+    logger.info("Fitting this model's retention head on generated sessions. It is kept in %s.", cached)
+    head = fit_on_generated_sessions(decoder, chat, backend)
+    try:
+        with new_folder(cached) as folder:
+            save_head(head, folder)
+    except (OSError, ModelError) as error:
+        if HEAD.holds(cached):  # Another process was quicker.
+            return load_head(cached, POLICY, decoder)
+        logger.warning("The head cannot be cached, so the next start will fit it again: %s", error)
+    return head
+
+
+def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
+    # Optax is slow to import, and most starts fit nothing.
+    from intentkv_jax.heads.examples import make_examples
+    from intentkv_jax.heads.fit import PerHeadRecipe
+    from intentkv_jax.heads.observer import Observer
+
+    length = min(MAX_TOKENS, decoder.config.context_length)
+    observer, sessions = Observer(decoder, length, backend), []
+    for seed in range(SESSIONS if chat.markers else 0):
+        session = generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6)
+        # Without the tools' schemas the tokens go to history, which is all that is learned from.
+        tokens = chat.encode(Request(messages=session.messages))[:length]
+        if turns := find_layout(tokens, chat.markers).turns:
+            tokens = tokens[: turns[-1].start]
+        if examples := make_examples(observer, tokens, find_layout(tokens, chat.markers)):
+            sessions.append(examples)
+
+    recipe = PerHeadRecipe()
+    progress = recipe.begin(initial_params(POLICY, decoder.config))
+    while sessions and progress.epoch < recipe.epochs:
+        progress, _ = recipe.run_epoch(progress, sessions)
+    return Head(POLICY, "this one, at first start", fingerprint(decoder), progress.params)

@@ -1,0 +1,102 @@
+import json
+import logging
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+from intentkv_jax import Engine
+from intentkv_jax.chat import Chat
+from intentkv_jax.generated_sessions import Session, generate_session
+from intentkv_jax.heads.fit import Recipe
+from intentkv_jax.heads.head import load_head
+from tests.engine.support import SMALL, session
+from tests.model.oracle import load
+from tests.tiny import write_tiny_model
+from train import training
+from train.labels import IGNORED, future_action_labels
+from train.paper_recipe import paper_loss
+from train.residual import main
+from train.traces import render
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def train(tiny, tmp_path):
+    traces = tmp_path / "traces.jsonl"
+    traces.write_text("\n".join(json.dumps(vars(generate_session(seed, events=1))) for seed in range(5)))
+    flags = ["--model", tiny, "--data", traces, "--max-tokens", 2048, "--short-system"]
+    return lambda out, *more: main([*map(str, flags), "--out", str(tmp_path / out), *more])
+
+
+def interrupt_call(monkeypatch, owner, name, number):
+    calls, function = [], getattr(owner, name)
+
+    def counted(*args):
+        calls.append(args)
+        if len(calls) == number:
+            raise KeyboardInterrupt
+        return function(*args)
+
+    monkeypatch.setattr(owner, name, counted)
+    return calls
+
+
+@pytest.mark.parametrize("policy", ["intentkv", "paper"])
+def test_a_trained_head_lowers_the_validation_loss_and_runs(train, tiny, tmp_path, caplog, policy):
+    with caplog.at_level(logging.INFO, "intentkv"):
+        assert train("head", "--policy", policy) == 0
+    losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", caplog.text)]
+    assert losses[-1] < losses[0]
+    assert sorted(path.name for path in (tmp_path / "head").iterdir()) == ["head.json", "weights"]
+    with Engine.from_pretrained(tiny, policy=policy, head=tmp_path / "head", budget=64, **SMALL) as engine:
+        engine.generate(session(5), max_tokens=1)
+        assert engine.stats().evicted_pages
+
+
+def test_an_interrupted_run_resumes_to_the_same_head(train, tiny, tmp_path, monkeypatch, capsys):
+    assert train("whole") == 0
+    sessions = interrupt_call(monkeypatch, training, "make_examples", 3)
+    epochs = interrupt_call(monkeypatch, Recipe, "run_epoch", 3)
+    assert train("cut") == 130
+    assert train("cut", "--sessions", "2") == 1
+    assert "unfinished run with other sessions" in capsys.readouterr().err
+    assert [train("cut"), train("cut")] == [130, 0]
+    assert (len(sessions), len(epochs)) == (5 + 1, training.PerHeadRecipe.epochs + 1)
+    assert len({repr(load_head(tmp_path / name, "intentkv", load(tiny))) for name in ("whole", "cut")}) == 1
+
+    assert train("cut") == 1
+    assert "already holds a head" in capsys.readouterr().err
+    assert train(".") == 1
+    assert "neither empty nor" in capsys.readouterr().err
+
+
+def test_labels_mark_what_the_next_five_calls_copy(tiny):
+    def call(value):
+        function = {"name": "get", "arguments": json.dumps({"id": value})}
+        return {"role": "assistant", "tool_calls": [{"id": "c", "type": "function", "function": function}]}
+
+    messages = [{"role": "system", "content": "AAA"}, {"role": "user", "content": "Use AAA, then BBB."}]
+    for value in ("one", "AAA", "two", "six", "ten", "far", "BBB"):
+        messages += [call(value), {"role": "tool", "tool_call_id": "c", "content": "done"}]
+    rendered = render(chat := Chat.from_folder(tiny), Session("s", [], messages), 4096)
+    labels = future_action_labels(rendered, chat)
+    assert [bytes(rendered.tokens[row == 1].tolist()) for row in labels[:3]] == [b"", b"AAA", b"BBB"]
+    assert (labels[2, rendered.layout.turns[2].start :] == IGNORED).all()
+    assert (labels[:, rendered.tokens > 255] == IGNORED).all()
+
+
+def test_the_papers_loss_is_equation_8():
+    rng = np.random.default_rng(0)
+    scores, labels = rng.normal(size=300), rng.choice([IGNORED, 0, 1], 300, p=[0.2, 0.7, 0.1])
+    s, y = torch.tensor(scores[labels != IGNORED]), torch.tensor(labels[labels != IGNORED]).double()
+    entropy = functional.binary_cross_entropy_with_logits(s, y, pos_weight=(1 - y.mean()) / y.mean())
+    rank = functional.softplus(s[y == 0].topk(64).values[None] - s[y == 1][:, None]).mean()
+    want = entropy + 0.05 * rank + 0.01 * s.sigmoid().mean() + 0.001 * 4
+    np.testing.assert_allclose(paper_loss(scores, labels, np.full(2, 3.0)), want, rtol=1e-5)

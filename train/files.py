@@ -1,0 +1,43 @@
+"""Outputs that never overwrite one another or the input, and are never left half written."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain, combinations, product
+from pathlib import Path
+from typing import BinaryIO
+
+from intentkv_jax.errors import IntentKVError
+
+
+class OutputError(IntentKVError):
+    """An output cannot go where it was asked to."""
+
+
+def check_outputs(inputs: Iterable[Path], outputs: Mapping[str, Path | None]) -> None:
+    """`outputs` are keyed by what a message calls them."""
+    given = [(role, path) for role, path in outputs.items() if path]
+    for role, path in given:
+        if path.exists() and not path.is_file():
+            raise OutputError(f"{path}, for {role}, must be a regular file, not a folder, pipe or device.")
+        if not path.resolve().parent.is_dir():
+            raise OutputError(f"The folder of {path}, for {role}, does not exist.")
+        if not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
+            raise OutputError(f"{path}, for {role}, cannot be written.")
+    pairs = chain(product((("the input", path) for path in inputs), given), combinations(given, 2))
+    for (role, path), (other_role, other) in pairs:
+        if path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve():
+            raise OutputError(f"{other}, for {other_role}, is the same file as {role}.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole."""
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
