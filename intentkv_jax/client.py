@@ -39,9 +39,14 @@ class Client(ABC):
     @abstractmethod
     def _start(self, request: Request, on_delta: Callable[[Delta], object] | None = None) -> Future[Reply]: ...
 
-    def submit(self, prompt: Prompt, **options: Any) -> Future[Reply]:
-        """Start a request, or refuse it at once. Cancelling the future stops it."""
-        return self._start(as_request(prompt, options))
+    def submit(
+        self, prompt: Prompt, *, on_delta: Callable[[Delta], object] | None = None, **options: Any
+    ) -> Future[Reply]:
+        """Start a request, or refuse it at once. Cancelling the future stops it.
+
+        `on_delta` runs on the engine's thread, so it must be quick, and must not raise.
+        """
+        return self._start(as_request(prompt, options), on_delta)
 
     def generate(self, prompt: Prompt, **options: Any) -> Reply:
         return self.generate_many([prompt], **options)[0]

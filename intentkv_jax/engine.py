@@ -76,6 +76,8 @@ class Engine(Client):
         self.logits = partial(jax.jit(Decoder.logits), decoder.replace(layers=()))
         """Float32 logits for the hidden states of a `Probe`."""
         self._stats, self._worker = core.stats, Worker(core)
+        self.stopped = self._worker.stopped
+        """A future that is done once the engine takes no more requests. Its result is the error, if a step failed."""
         self._close = weakref.finalize(self, self._worker.close)
         logger.info(
             "%s on %s in %s: policy %s, budget %s, %.2f GB of KV, kernels: %s",

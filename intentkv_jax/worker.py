@@ -24,7 +24,9 @@ class Worker:
     def __init__(self, core: Core) -> None:
         self._jobs: queue.SimpleQueue[tuple[Callable[[Core], object], Future | None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._stopped: str | None = None
+        self._reason: str | None = None
+        self.stopped: Future[Exception | None] = Future()
+        self.stopped.set_running_or_notify_cancel()  # So that nobody can cancel it.
         self._thread = threading.Thread(target=self._run, args=(core,), name="intentkv", daemon=True)
         self._thread.start()
 
@@ -51,8 +53,8 @@ class Worker:
 
     def _put(self, job: Callable[[Core], object], future: Future) -> None:
         with self._lock:
-            if self._stopped:
-                raise EngineStoppedError(self._stopped)
+            if self._reason:
+                raise EngineStoppedError(self._reason)
             self._jobs.put((job, future))
 
     def _run(self, core: Core) -> None:
@@ -72,7 +74,8 @@ class Worker:
             logger.debug("The engine has stopped.", exc_info=True)
             reason, cause = f"The engine has stopped: {type(error).__name__}: {error}", error
         with self._lock:
-            self._stopped = reason
+            self._reason = reason
+        self.stopped.set_result(cause)
         jobs = [job, *(self._jobs.get() for _ in range(self._jobs.qsize()))]
         futures = [generation.future for generation in core.generations.values()]
         for future in {*futures, *(job[1] for job in jobs if job and job[1])}:
