@@ -1,18 +1,15 @@
-"""The attention kernel on one layer of Qwen3-8B with very uneven heads, beside the device's copy bandwidth."""
+"""The attention kernel on one layer of Qwen3-8B with very uneven heads."""
 
 import json
-import time
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.ceilings import seconds
 from pallas_kernels import Backend, Segments, paged_attention, plan_attention
 
 KV_HEADS, GROUP, DIM, PAGE, SEATS, WIDTH, POOL_PAGES = 8, 4, 128, 16, 128, 4096, 600_000
-REPEATS = 20
 # name: (step size, decoding sequences, prefill tokens, history rows)
 CASES = {
     "decode": (64, 34, 0, 7520),
@@ -20,16 +17,6 @@ CASES = {
     "mixed, budget 8192": (256, 34, 222, 7520),
     "mixed, budget 2048": (512, 73, 439, 1950),
 }
-
-
-def seconds(function: Callable[..., Any], *args: Any) -> float:
-    """The median of five timings."""
-    times = []
-    for _ in range(6):
-        start = time.perf_counter()
-        jax.block_until_ready([function(*args) for _ in range(REPEATS)])
-        times.append((time.perf_counter() - start) / REPEATS)
-    return float(np.median(times[1:]))
 
 
 def segments(tokens: int, decoding: int, prefill: int, history: int) -> Segments:
@@ -47,8 +34,6 @@ def main() -> None:
     backend = Backend.choose()
     pool = jax.random.normal(jax.random.key(0), (POOL_PAGES, 2, PAGE, DIM), jnp.bfloat16)
     table = jnp.asarray(np.resize(np.random.default_rng(0).permutation(POOL_PAGES), SEATS * KV_HEADS * WIDTH))
-    part = pool[: POOL_PAGES // 8]
-    print(json.dumps({"case": "copy", "tb_per_second": 2 * part.nbytes / seconds(jnp.copy, part) / 1e12}))
     for name, (tokens, decoding, prefill, history) in CASES.items():
         batch = segments(tokens, decoding, prefill, history)
         works = jax.jit(plan_attention, static_argnums=(1, 2, 4))(batch, tokens, GROUP, pool, backend)

@@ -12,25 +12,28 @@ import time
 
 import numpy as np
 
-from benchmarks.random_qwen import SHAPES, Transcript, Uneven, random_engine
+from benchmarks.profile import profile
+from benchmarks.random_qwen import random_engine
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, TURNS, Transcript, mean_rows
 from intentkv_jax import Engine
+from intentkv_jax.settings import POLICIES
 
-SYSTEM, TURNS, INPUT, OUTPUT = 1000, 20, 2600, 500
 CONTEXT = 65536
+PROFILE_SECONDS = 2
 FILL = 0.95
 """The share of the pool that the sessions hold on average. The rest absorbs their peaks."""
 
 
 def sessions_that_fit(engine: Engine, budget: int) -> int:
-    history = sum(min(budget, turn * (INPUT + OUTPUT)) for turn in range(TURNS)) / TURNS
     limits = engine.limits
     rows = limits.pool_pages // limits.heads * limits.page_size - SYSTEM
-    return min(max(int(FILL * rows / (history + INPUT + OUTPUT / 2)), 1), limits.max_sequences)
+    return min(max(int(FILL * rows / mean_rows(budget)), 1), limits.max_sequences)
 
 
 def _session(engine: Engine, seed: int, turns: int) -> Transcript:
     """A session with `turns` finished turns, and the next one's input."""
-    transcript = Transcript(engine, SYSTEM, seed)
+    transcript = Transcript(engine.chat, SYSTEM, seed)
     for _ in range(turns):
         transcript.ask(INPUT)
         transcript.extend(transcript.words(OUTPUT))
@@ -38,8 +41,8 @@ def _session(engine: Engine, seed: int, turns: int) -> Transcript:
     return transcript
 
 
-async def measure(engine: Engine, budget: int, seconds: float, short: bool, sessions: int | None = None) -> dict:
-    sessions = sessions or sessions_that_fit(engine, budget)
+async def measure(engine: Engine, budget: int, seconds: float, short: bool, profiled: bool = False) -> dict:
+    sessions = sessions_that_fit(engine, budget)
     seeds, settled = itertools.count(budget * 10**6), set()
 
     async def agent(transcript: Transcript, turn: int, length: int) -> None:
@@ -68,6 +71,7 @@ async def measure(engine: Engine, budget: int, seconds: float, short: bool, sess
         before, start = engine.stats(), time.perf_counter()
         await asyncio.sleep(seconds)
         after, elapsed = engine.stats(), time.perf_counter() - start
+        shares = await asyncio.to_thread(profile, lambda: time.sleep(PROFILE_SECONDS)) if profiled else None
     finally:
         for task in agents:
             task.cancel()
@@ -78,7 +82,7 @@ async def measure(engine: Engine, budget: int, seconds: float, short: bool, sess
     gained = {name: value - getattr(before, name) for name, value in vars(after).items()}
     return {
         "policy": engine.policy.name,
-        "budget": budget,
+        "budget": budget if engine.policy.evicts else None,
         "sessions": sessions,
         "seconds": elapsed,
         "turns_per_second": gained["requests"] / elapsed,
@@ -88,27 +92,29 @@ async def measure(engine: Engine, budget: int, seconds: float, short: bool, sess
         "kv_read_tb_per_second": gained["kv_bytes_read"] / elapsed / 1e12,
         "preemptions": gained["preemptions"],
         "compilations": gained["compilations"],
+        "profile": shares,
     }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    parser.add_argument("--budget", nargs="+", default=["8192", "2048", "full"], help="rows, or `full`")
-    parser.add_argument("--kv-memory", type=float, default=55e9, help="bytes")
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument(
-        "--short", action="store_true", help="start sessions with only the history that fills their budget"
-    )
+    add = parser.add_argument
+    add("--shape", choices=SHAPES, default="qwen3-8b")
+    add("--policy", nargs="+", choices=POLICIES, default=["intentkv", "full"])
+    add("--budget", type=int, nargs="+", default=[8192, 2048])
+    add("--kv-memory", type=float, default=POOL_BYTES, help="bytes")
+    add("--seconds", type=float, default=60)
+    add("--short", action="store_true", help="start sessions with only the history that fills their budget")
+    add("--profile", action="store_true", help="say where a GPU's time goes in the last run")
     args = parser.parse_args()
-    for name in args.budget:
-        budget = CONTEXT if name == "full" else int(name)
-        policy = "full" if name == "full" else Uneven.create(args.shape)
-        settings = {"kv_memory": int(args.kv_memory), "max_model_len": CONTEXT}
-        with random_engine(args.shape, policy, **settings) as engine:
+    for policy in args.policy:
+        with random_engine(args.shape, policy, kv_memory=int(args.kv_memory), max_model_len=CONTEXT) as engine:
             engine.warm_up()
-            result = asyncio.run(measure(engine, budget, args.seconds, args.short))
-            print(json.dumps(result | {"compile_seconds": engine.stats().compile_seconds}), flush=True)
+            budgets = args.budget if engine.policy.evicts else [CONTEXT]
+            for budget in budgets:
+                profiled = args.profile and (policy, budget) == (args.policy[-1], budgets[-1])
+                result = asyncio.run(measure(engine, budget, args.seconds, args.short, profiled))
+                print(json.dumps(result | {"compile_seconds": engine.stats().compile_seconds}), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ import json
 import statistics
 import time
 
-from benchmarks.random_qwen import SHAPES, Transcript, random_engine
+from benchmarks.random_qwen import random_engine
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import Transcript
 from intentkv_jax import Engine
 
 SYSTEM, INPUT, OUTPUT = 200, 400, 50
@@ -13,7 +15,7 @@ TIMED_TURNS = 3
 
 
 def run_session(engine: Engine, turns: int) -> dict:
-    transcript, seconds, peak = Transcript(engine, SYSTEM, turns), [], 0
+    transcript, seconds, peak = Transcript(engine.chat, SYSTEM, turns), [], 0
     for _ in range(turns):
         prompt, start = transcript.ask(INPUT), time.perf_counter()
         reply = engine.generate(prompt, max_tokens=OUTPUT, ignore_eos=True)
@@ -32,7 +34,7 @@ def run_session(engine: Engine, turns: int) -> dict:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    parser.add_argument("--policy", nargs="+", default=["paper-rule", "full"])
+    parser.add_argument("--policy", nargs="+", default=["intentkv", "full"])
     parser.add_argument("--budget", type=int, default=512)
     parser.add_argument("--turns", type=int, default=8)
     args = parser.parse_args()

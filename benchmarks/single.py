@@ -6,19 +6,23 @@ import time
 
 import numpy as np
 
-from benchmarks.random_qwen import SHAPES, Transcript, random_engine
+from benchmarks.ceilings import prefill_flops
+from benchmarks.random_qwen import random_engine
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import Transcript
 from intentkv_jax import Engine, Settings
 
 SYSTEM, OUTPUT = 100, 100
 
 
 def measure(engine: Engine, length: int) -> dict:
-    prompt = Transcript(engine, SYSTEM, length).ask(length - SYSTEM)
+    prompt = Transcript(engine.chat, SYSTEM, length).ask(length - SYSTEM)
     start = time.perf_counter()
     times = [time.perf_counter() for _ in engine.stream(prompt, max_tokens=OUTPUT, ignore_eos=True)]
     return {
         "prompt_tokens": length,
         "first_token_seconds": times[0] - start,
+        "prefill_tflop_per_second": prefill_flops(engine.config, length, length / 2) / (times[0] - start) / 1e12,
         "ms_per_token": 1e3 * float(np.median(np.diff(times))),
     }
 
@@ -31,7 +35,7 @@ def main() -> None:
     args = parser.parse_args()
     with random_engine(args.shape, args.policy) as engine:
         engine.warm_up()
-        engine.generate("The first call of each program is slower.", max_tokens=2)
+        measure(engine, 3001)  # The first call of each program is slower.
         for length in args.length:
             print(json.dumps(measure(engine, length)), flush=True)
 

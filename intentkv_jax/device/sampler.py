@@ -47,7 +47,7 @@ class Sampler:
         config, seats = decoder.config, limits.max_sequences
         self._programs, self._vocab, self._seats = programs, config.vocab_size, seats
         self._decoder = decoder.replace(layers=())
-        self._sizes = (*(size for size in limits.step_sizes[:2] if size < seats), seats)
+        self._sizes = (*(size for size in limits.step_sizes[:3] if size < seats), seats)
         self.history = History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32))
         words = -(-self._vocab // 32)
         self._anything = {size: jax.device_put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes}

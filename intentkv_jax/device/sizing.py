@@ -47,7 +47,7 @@ def choose_limits(settings: Settings, config: ModelConfig, dtype: DTypeLike) -> 
     seat_entries = heads * -(-length // page_size)
 
     most_seats = max(MAX_TABLE_ENTRIES // seat_entries, 1)
-    sizes = (1, 8, 32, 128, 256) if on_cpu else (16, 64, 128, 256, 384, 512, 1024, 2048)
+    sizes = (1, 8, 32, 128, 256) if on_cpu else (1, 16, 64, 128, 256, 384, 512, 1024, 2048)
     largest = settings.max_step_tokens or sizes[-1]
     seats = settings.max_sequences or min(16 if on_cpu else 128, most_seats, max(largest // 2, 1))
     if seats > most_seats:

@@ -1,0 +1,1 @@
+"""Other engines and kernels, each at its best settings."""

@@ -1,0 +1,80 @@
+"""Sessions to run: random ones of given lengths, and recorded ones."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from intentkv_jax.chat import Chat
+from intentkv_jax.request import Request
+from train.traces import read_traces, render
+
+SYSTEM, TURNS, INPUT, OUTPUT = 1000, 20, 2600, 500
+"""`research`: a shared system prompt, then turns of so many tokens in and out."""
+POOL_BYTES = 55e9
+
+
+def mean_history(budget: float) -> float:
+    """Over the turns of `research`."""
+    return sum(min(budget, turn * (INPUT + OUTPUT)) for turn in range(TURNS)) / TURNS
+
+
+def mean_rows(budget: float) -> float:
+    """What a session of `research` holds beside the system prompt."""
+    return mean_history(budget) + INPUT + OUTPUT / 2
+
+
+class Transcript:
+    """A ChatML session of random tokens. Every length counts the message's own markers."""
+
+    def __init__(self, chat: Chat, system: int, seed: int) -> None:
+        self._chat = chat
+        self._rng = np.random.default_rng(0)
+        self.tokens = self._message("<|im_start|>system\n", system, "<|im_end|>\n")
+        self._rng = np.random.default_rng([1, seed])
+        self._opening = "<|im_start|>user\n"
+
+    def ask(self, length: int) -> np.ndarray:
+        """Add an input, and return the prompt. The first is a user's message, and the rest are tool results."""
+        self.extend(self._message(self._opening, length, "<|im_end|>\n<|im_start|>assistant\n"))
+        self._opening = "<|im_end|>\n<|im_start|>user\n<tool_response>\n"
+        return self.tokens
+
+    def extend(self, tokens: Any) -> None:
+        self.tokens = np.concatenate([self.tokens, tokens])
+
+    def words(self, length: int) -> np.ndarray:
+        return self._rng.integers(256, self._chat.vocab_size - 256, length)
+
+    def _message(self, opening: str, length: int, closing: str) -> np.ndarray:
+        first, last = (self._chat.encode(Request(text=text)) for text in (opening, closing))
+        return np.concatenate([first, self.words(length - len(first) - len(last)), last])
+
+
+@dataclass(frozen=True)
+class Script:
+    """A session whose replies are to be generated anew, at the same lengths."""
+
+    tokens: np.ndarray
+    replies: Sequence[tuple[int, int]]
+
+
+def research_script(chat: Chat, seed: int, turns: int) -> Script:
+    transcript, replies = Transcript(chat, SYSTEM, seed), []
+    for _ in range(turns):
+        start = len(transcript.ask(INPUT))
+        transcript.extend(transcript.words(OUTPUT))
+        replies.append((start, start + OUTPUT))
+    return Script(transcript.tokens, replies)
+
+
+def recorded_scripts(chat: Chat, traces: Path, sessions: int, turns: int | None, context: int) -> list[Script]:
+    """Each reply keeps its recorded end-of-turn token."""
+    rendered = (render(chat, session, context - 1) for session in islice(read_traces(traces), sessions))
+    return [
+        Script(one.tokens, [(start, end - 1) for start, end in one.replies[:turns] if end - 1 > start])
+        for one in rendered
+    ]
