@@ -14,6 +14,9 @@ from intentkv_jax.chat.values import Copier, refuse
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_PARAMETERS = {"additionalProperties": False}
 
+MAX_REFERENCE_DEPTH = 1024
+"""llguidance follows `$ref` by recursion, and from about 2,000 levels overflows the stack, which ends the process."""
+
 
 def json_rules(options: ReplyOptions) -> dict[str, str]:
     """A rule for each schema that binds the reply, by the schema's place in the request."""
@@ -24,10 +27,10 @@ def json_rules(options: ReplyOptions) -> dict[str, str]:
         schema = {"type": "object"} | copier.copy(function.parameters or _NO_PARAMETERS, place)
         if schema["type"] != "object":
             refuse(f"{place}.type", "must be 'object'")
-        rules[place] = _json_rule(schema, lenient=not function.strict)
+        rules[place] = _json_rule(schema, place, lenient=not function.strict)
     if options.schema is not None:
         schema = copier.copy(options.schema, "response_format.json_schema.schema")
-        rules["response_format"] = _json_rule(schema, lenient=False)
+        rules["response_format"] = _json_rule(schema, "response_format", lenient=False)
     return rules
 
 
@@ -70,6 +73,28 @@ def _head(function: Function) -> str:
     return json.dumps(f'\n{{"name": {name}, "arguments": ', ensure_ascii=False)
 
 
-def _json_rule(schema: dict[str, Any], *, lenient: bool) -> str:
+def _json_rule(schema: dict[str, Any], place: str, *, lenient: bool) -> str:
     """A lenient rule skips keywords that llguidance cannot enforce; a strict one fails to compile."""
+    if _reference_depth(schema) > MAX_REFERENCE_DEPTH:
+        refuse(place, f"has a schema whose $refs, followed one after another, pass {MAX_REFERENCE_DEPTH:,} levels")
     return "%json " + json.dumps(schema | {"x-guidance": _JSON_STYLE | {"lenient": lenient}})
+
+
+def _reference_depth(schema: dict[str, Any]) -> int:
+    """A bound on how deep following references can lead: each is followed once, at worst from its deepest use."""
+    deepest: dict[tuple[int, str], int] = {}
+
+    def visit(value: Any, depth: int, base: int) -> None:
+        if isinstance(value, dict):
+            # Under another id, the same reference names another schema.
+            if any(isinstance(value.get(name), str) for name in ("$id", "id")):
+                base = id(value)
+            if isinstance(target := value.get("$ref"), str):
+                deepest[base, target] = max(depth, deepest.get((base, target), 0))
+            value = list(value.values())
+        if isinstance(value, list):
+            for item in value:
+                visit(item, depth + 1, base)
+
+    visit(schema, 1, 0)
+    return sum(deepest.values())

@@ -26,8 +26,9 @@ class Batch(NamedTuple):
     """A step's chunks, packed in order. Padding chunks have length 0."""
 
     tokens: Int[Array, " tokens"]
-    chunks: Int[Array, "5 chunks"]
-    """Each chunk's seat, first position, length, first observed position, and count of pages that are never evicted."""
+    chunks: Int[Array, "6 chunks"]
+    """Each chunk's seat, first position, length and first observed position, then how many of its pages are never
+    evicted, and how many equal the previous chunk's."""
     evicted: Int[Array, "chunks heads"]
     """How many pages each head has lost."""
 
@@ -63,7 +64,7 @@ def prepare(
     backend: Backend,
 ) -> tuple[Hidden, Plan]:
     config, page_size, count = decoder.config, limits.page_size, len(batch.tokens)
-    seat, first_position, length, observed_from, fixed = batch.chunks
+    seat, first_position, length, observed_from, fixed, shared = batch.chunks
     end = jnp.cumsum(length)
     start = end - length
     index = jnp.arange(count)
@@ -82,7 +83,9 @@ def prepare(
     def segments(start: Array, length: Array, offset: Array, rows_before: Array) -> Segments:
         return jax.vmap(partial(Segments, start, length))(by_layer(offset), by_layer(rows_before))
 
-    plan_layer = partial(plan_attention, tokens=count, group=config.group, pool=cache.pool, backend=backend)
+    plan_layer = partial(
+        plan_attention, tokens=count, group=config.group, pool=cache.pool, backend=backend, shared_pages=shared
+    )
     unobserved = observed_from - first_position
     which = jnp.flatnonzero(unobserved < length, size=MAX_OBSERVED_CHUNKS, fill_value=len(length))
     observed = (

@@ -105,13 +105,17 @@ class Runner:
 
     def _pack(self, chunks: list[Chunk], size: int) -> Batch:
         count = min(size, self._limits.max_sequences)
-        tokens, table = np.zeros(size, np.int32), np.zeros((5, count), np.int32)
+        tokens, table = np.zeros(size, np.int32), np.zeros((6, count), np.int32)
         evicted = np.zeros((count, self._limits.heads), np.int32)
-        at = 0
+        at, system = 0, None
         for index, (seat, start, end, observed_from, _) in enumerate(chunks):
             sequence, length = seat.sequence, end - start
             tokens[at : at + length] = sequence.tokens[start:end] if start < sequence.length else SAMPLED
-            table[:, index] = seat.index, start, length, observed_from, sequence.fixed_columns
+            previous, system = system, sequence.system if start >= sequence.system.position else None
+            shared = (
+                system.position // self._limits.page_size if system and previous and system.key == previous.key else 0
+            )
+            table[:, index] = seat.index, start, length, observed_from, sequence.fixed_columns, shared
             evicted[index] = seat.slots.tail_start - seat.slots.counts
             at += length
         return Batch(tokens, table, evicted)  # type: ignore[arg-type]

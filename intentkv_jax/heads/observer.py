@@ -91,9 +91,9 @@ class Observer:
             # Spans alternate: 0 precedes the first input, odd ones are inputs, and even ones replies.
             spans = np.searchsorted(edges, [first for first, _ in chunks], side="right")
             is_reply = (spans > 0) & (spans % 2 == 0) & (len(rows) > 0)
-            table = np.zeros((5, MAX_OBSERVED_CHUNKS), np.int32)
+            table = np.zeros((6, MAX_OBSERVED_CHUNKS), np.int32)
             for index, (first, end) in enumerate(chunks):
-                table[:, index] = 0, first, end - first, first if is_reply[index] else end, fixed
+                table[:, index] = 0, first, end - first, first if is_reply[index] else end, fixed, 0
             first, end = chunks[0][0], chunks[-1][1]
             evicted = np.zeros((MAX_OBSERVED_CHUNKS, limits.heads), np.int32)
             batch: Any = (np.pad(tokens[first:end], (0, STEP - (end - first))), table, evicted)

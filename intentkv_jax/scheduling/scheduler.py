@@ -66,6 +66,8 @@ class Scheduler:
                 prefilling.append(seat)
             elif seat.active and seat.position + 1 < seat.sequence.max_length:
                 self._schedule(step, seat, seat.position + 1)
+        # Neighbours with one system span can read it together.
+        step.chunks.sort(key=lambda chunk: chunk.seat.sequence.system.key)
         if self._stats.preemptions == preemptions:
             self._admit(step, prefilling)
         self._prefill(step, prefilling)
@@ -179,5 +181,5 @@ class Scheduler:
     def _in_demand(self) -> Callable[[Snapshot], bool]:
         """Tells the snapshots that a waiting session needs, or whose system span is in use anyway."""
         wanted = {hit.snapshot for hit in self._continuing.values()}
-        systems = {boundary.key for sequence in self.running for boundary in sequence.boundaries[1:2]}
+        systems = {sequence.system.key for sequence in self.running}
         return lambda snapshot: snapshot in wanted or (snapshot.is_system and snapshot.key in systems)

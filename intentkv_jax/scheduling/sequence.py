@@ -68,6 +68,9 @@ class Sequence:
                 observed = max(statistic.observed_from(turn), last.position) if turn and statistic else end
                 self.boundaries.append(Boundary(end, key, observed, turn, history))
 
+        self.system = self.boundaries[bool(layout.system_end)]
+        """The end of the system span, or else the start."""
+
         capacity = limits.pool_pages // limits.heads - SPARE_COLUMNS
         if (peak := self.peak_columns(0, self.prompt_length)) > capacity:
             raise RequestError(

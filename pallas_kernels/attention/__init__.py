@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from pallas_kernels.attention import xla
 from pallas_kernels.attention.received import attention_received
-from pallas_kernels.attention.work import Segments, Tiling, Work, merge, plan
+from pallas_kernels.attention.work import Segments, Tiling, Work, collect, merge, plan, split_shared
 from pallas_kernels.backend import Backend
 from pallas_kernels.pages import Pool
 
@@ -30,14 +30,35 @@ def _tilings(tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Til
             return xla.tilings(tokens, group, backend)
 
 
-def plan_attention(segments: Segments, tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Work, ...]:
-    """The work of one layer. It needs no queries, so `jax.vmap` can plan all layers at once."""
-    tilings = _tilings(tokens, group, pool, backend)
-    length = segments.length
-    lengths = (length,) if len(tilings) == 1 else (length * (length == 1), length * (length > 1))
-    return tuple(
-        plan(segments._replace(length=length), tokens, group, pool.shape[2], tiling)
-        for length, tiling in zip(lengths, tilings, strict=True)
+def plan_attention(
+    segments: Segments,
+    tokens: int,
+    group: int,
+    pool: Pool,
+    backend: Backend,
+    shared_pages: Int[Array, " segments"] | None = None,
+) -> tuple[Work, ...]:
+    """The work of one layer. It needs no queries, so `jax.vmap` can plan all layers at once.
+
+    `shared_pages` counts the leading pages whose rows equal the previous segment's. The XLA path reads those once
+    for a run of decoding tokens.
+    """
+    tilings, page_size = _tilings(tokens, group, pool, backend), pool.shape[2]
+    is_long, always = segments.length > 1, segments.length >= 0
+    if len(tilings) == 1:
+        return (plan(segments, tokens, group, page_size, tilings[0], always),)
+    narrow, wide = tilings
+    # A wide tile costs about as much as a quarter of its tokens do one by one.
+    least = max(wide.rows // group // 4, 2)
+    shared_pages = jnp.zeros_like(segments.length) if shared_pages is None else shared_pages
+    common, rest = split_shared(segments, shared_pages, page_size, least)
+    long = segments._replace(
+        length=jnp.where(is_long, segments.length, common.length),
+        rows_before=jnp.where(is_long[:, None], segments.rows_before, common.rows_before),
+    )
+    return (
+        plan(rest._replace(length=rest.length * ~is_long), tokens, group, page_size, narrow, always),
+        plan(long, tokens, group, page_size, wide, is_long),
     )
 
 
@@ -59,7 +80,7 @@ def paged_attention(
     kv_heads = works[0].splits.shape[1]
     group = heads // kv_heads
     rows = q.reshape(tokens, kv_heads, group, dim).swapaxes(0, 1).reshape(kv_heads, -1, dim)
-    results = []
+    partials = []
     for work, tiling in zip(works, _tilings(tokens, group, pool, backend), strict=True):
         padded = jnp.pad(rows, ((0, 0), (0, tiling.rows + -tokens * group % tiling.align), (0, 0)))
         match backend.matmul_path(pool):
@@ -69,15 +90,10 @@ def paged_attention(
                 from pallas_kernels.attention.tpu import attend
             case "xla":
                 from pallas_kernels.attention.xla import attend
-        results.append(merge(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling))
+        partials.append(collect(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling))
 
-    def by_token(*parts: Array) -> Array:
-        rest = parts[0].shape[2:]
-        return (
-            sum(parts[1:], parts[0])
-            .reshape(tokens, group, kv_heads, *rest)
-            .swapaxes(1, 2)
-            .reshape(tokens, heads, *rest)
-        )
+    def by_token(result: Array) -> Array:
+        rest = result.shape[2:]
+        return result.reshape(tokens, group, kv_heads, *rest).swapaxes(1, 2).reshape(tokens, heads, *rest)
 
-    return jax.tree.map(by_token, *results)
+    return jax.tree.map(by_token, merge(partials))

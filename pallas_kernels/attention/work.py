@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 MASKED = -1e30
 """The running maximum of a row that has seen no key. It is finite, so that no difference is NaN."""
@@ -82,7 +82,10 @@ def _owners(counts: Int[Array, " owners"], size: int) -> tuple[Int[Array, " size
     return owner, places - (ends - counts)[owner]
 
 
-def plan(segments: Segments, tokens: int, group: int, page_size: int, tiling: Tiling) -> Work:
+def plan(
+    segments: Segments, tokens: int, group: int, page_size: int, tiling: Tiling, causal: Bool[Array, " segments"]
+) -> Work:
+    """A segment that is not `causal` sees only the pages before it. Only the XLA path can run one."""
     count, kv_heads = segments.rows_before.shape
     first_row, end_row = segments.start * group, (segments.start + segments.length) * group
     origin = first_row // tiling.align * tiling.align
@@ -94,7 +97,7 @@ def plan(segments: Segments, tokens: int, group: int, page_size: int, tiling: Ti
 
     # One entry for each pair of a tile and a head.
     lead = (tile_start - first_row[segment])[:, None]
-    new_tokens = jnp.minimum(_ceil_div(lead + tiling.rows, group), segments.length[segment, None])
+    new_tokens = jnp.minimum(_ceil_div(lead + tiling.rows, group), (segments.length * causal)[segment, None])
     keys = jnp.where(used[:, None], segments.rows_before[segment] + new_tokens, 0).reshape(-1)
     reach = (lead + segments.rows_before[segment] * group).reshape(-1)
     offset = segments.table_offset[segment].reshape(-1)
@@ -130,22 +133,53 @@ def plan(segments: Segments, tokens: int, group: int, page_size: int, tiling: Ti
     )
 
 
-def merge(
-    parts: Float[Array, "items tile_rows dim"],
-    log2_sums: Float[Array, "items tile_rows"],
-    work: Work,
-    tiling: Tiling,
-) -> tuple[Float[Array, "rows kv_heads dim"], Float[Array, "rows kv_heads"]]:
-    """Each query row's result and log2 sum, from those of its items. Padding gets zeros."""
+def split_shared(
+    segments: Segments, shared_pages: Int[Array, " segments"], page_size: int, least: int
+) -> tuple[Segments, Segments]:
+    """Each run of `least` or more decoding tokens that begin with the same pages: (those pages, the rest of each).
+
+    `shared_pages` is how many each segment has in common with the one before. It is the same throughout a run.
+    """
+    decoding = segments.length == 1
+    follows = (shared_pages > 0) & decoding & jnp.roll(decoding, 1)
+    run = jnp.cumsum(~follows)
+    together = run[:, None] == run[None]
+    length = together.sum(axis=1)
+    pages = jnp.where(length >= least, (together * follows[None] * shared_pages[None]).max(axis=1), 0)[:, None]
+    common = segments._replace(
+        length=jnp.where(follows | (pages[:, 0] == 0), 0, length),
+        rows_before=jnp.broadcast_to(pages * page_size, segments.rows_before.shape),
+    )
+    rest = segments._replace(
+        table_offset=segments.table_offset + pages, rows_before=segments.rows_before - pages * page_size
+    )
+    return common, rest
+
+
+class Partials(NamedTuple):
+    """Each query row's results from its items. Places with no item have a log2 sum of `MASKED`, and zeros."""
+
+    values: Float[Array, "splits rows kv_heads dim"]
+    log2_sums: Float[Array, "splits rows kv_heads"]
+
+
+def collect(
+    parts: Float[Array, "items tile_rows dim"], log2_sums: Float[Array, "items tile_rows"], work: Work, tiling: Tiling
+) -> Partials:
     split = jnp.arange(tiling.max_splits)[:, None, None]
     valid = split < work.splits[None]
     at = (work.first_item[None] + jnp.where(valid, split, 0)) * tiling.rows + work.tile_row[None, :, None]
-    log2_sum = jnp.where(valid, log2_sums.reshape(-1).at[at].get(mode="clip"), MASKED)
-    peak = log2_sum.max(axis=0)
-    weight = jnp.exp2(log2_sum - peak[None])
-    total = weight.sum(axis=0)
-    values = parts.reshape(-1, parts.shape[-1]).at[at].get(mode="clip").astype(jnp.float32)
-    merged = (values * (weight / total[None])[..., None]).sum(axis=0)
-    return jnp.where(valid[0, :, :, None], merged, 0).astype(parts.dtype), jnp.where(
-        valid[0], peak + jnp.log2(total), 0
+    return Partials(
+        jnp.where(valid[..., None], parts.reshape(-1, parts.shape[-1]).at[at].get(mode="clip"), 0),
+        jnp.where(valid, log2_sums.reshape(-1).at[at].get(mode="clip"), MASKED),
     )
+
+
+def merge(partials: list[Partials]) -> tuple[Float[Array, "rows kv_heads dim"], Float[Array, "rows kv_heads"]]:
+    """Each query row's result and log2 sum. Padding gets zeros."""
+    values, log2_sums = (jnp.concatenate(field) for field in zip(*partials, strict=True))
+    peak = log2_sums.max(axis=0)
+    weight = jnp.exp2(log2_sums - peak[None])
+    total = weight.sum(axis=0)
+    merged = (values.astype(jnp.float32) * (weight / total[None])[..., None]).sum(axis=0)
+    return merged.astype(values.dtype), jnp.where(peak == MASKED, 0, peak + jnp.log2(total))

@@ -1,5 +1,7 @@
 """Work items in XLA: loops whose trip counts follow the live rows, over a few items in lockstep."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,10 +13,12 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.gather import gather_pages
 from pallas_kernels.pages import Pool
 
+TILE_TOKENS = 64
+
 
 def tilings(tokens: int, group: int, backend: Backend) -> tuple[Tiling, ...]:
     """For decoding tokens, and for longer segments if the step can hold one."""
-    rows = min(tokens, 64) * group
+    rows = min(tokens, TILE_TOKENS) * group
     if backend.platform == "cpu":
         both = Tiling(group, 1, 512), Tiling(rows, 1, 512)
     else:
@@ -25,11 +29,12 @@ def tilings(tokens: int, group: int, backend: Backend) -> tuple[Tiling, ...]:
     return both[:tokens]
 
 
-def _lanes(group: int, tiling: Tiling, backend: Backend) -> int:
-    """How many items run in lockstep: few enough for a CPU's cache, or enough to fill an accelerator."""
-    if backend.platform == "cpu":
-        return 6 if tiling.rows == group else 3
-    return tiling.spread
+def _lanes(group: int, tiling: Tiling, backend: Backend) -> tuple[int, ...]:
+    """How many items run in lockstep. Each count serves while it can be filled, and the last to the end."""
+    if backend.platform != "cpu":
+        return (tiling.spread,)
+    # XLA spreads only large operations over a CPU's cores, and an empty lane costs as much as a full one.
+    return (6,) if tiling.rows == group else (12, 3) if tiling.rows == TILE_TOKENS * group else (3,)
 
 
 def attend(
@@ -42,19 +47,22 @@ def attend(
     backend: Backend,
 ) -> tuple[Float[Array, "items tile_rows dim"], Float[Array, "items tile_rows"]]:
     _, _, page_size, dim = pool.shape
-    per_block, lanes = tiling.block // page_size, min(_lanes(group, tiling, backend), len(items.blocks))
-    items = jax.tree.map(lambda field: jnp.pad(field, (0, -len(field) % lanes)), items)
+    per_block = tiling.block // page_size
+    widths = [min(lanes, len(items.blocks)) for lanes in _lanes(group, tiling, backend)]
+    items = jax.tree.map(lambda field: jnp.pad(field, (0, widths[-1] - 1)), items)
 
     def product(subscripts: str, a: Array, b: Array) -> Array:
         return jnp.einsum(subscripts, a, b, precision="highest", preferred_element_type=jnp.float32)
 
-    def run_lanes(index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        item: Items = jax.tree.map(lambda field: lax.dynamic_slice_in_dim(field, index * lanes, lanes), items)
+    def run_lanes(lanes: int, start: Array, index: Array, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        at = start + index * lanes
+        item: Items = jax.tree.map(lambda field: lax.dynamic_slice_in_dim(field, at, lanes), items)
         tile = jax.vmap(lambda head, row: lax.dynamic_slice(q, (head, row, 0), (1, tiling.rows, dim))[0])(
             item.head, item.row
         )
         limit = item.reach[:, None] + jnp.arange(tiling.rows)[None]
-        limit = jnp.minimum(limit // group, (item.blocks * tiling.block - 1)[:, None])
+        keys = jnp.minimum(item.blocks * tiling.block, (item.last_page - item.first_page + 1) * page_size)
+        limit = jnp.minimum(limit // group, keys[:, None] - 1)
 
         def run_block(block: Array, state: Running) -> Running:
             entries = item.first_page[:, None] + block * per_block + jnp.arange(per_block)[None]
@@ -72,10 +80,15 @@ def attend(
         empty = Running(jnp.zeros(tile.shape), jnp.full(limit.shape, MASKED), jnp.zeros(limit.shape))
         part, log2_sum = conclude(lax.fori_loop(0, item.blocks.max(), run_block, empty))
         return (
-            lax.dynamic_update_slice_in_dim(results[0], part.astype(q.dtype), index * lanes, 0),
-            lax.dynamic_update_slice_in_dim(results[1], log2_sum, index * lanes, 0),
+            lax.dynamic_update_slice_in_dim(results[0], part.astype(q.dtype), at, 0),
+            lax.dynamic_update_slice_in_dim(results[1], log2_sum, at, 0),
         )
 
     shape = (len(items.blocks), tiling.rows)
-    rounds = ((items.blocks > 0).sum() + lanes - 1) // lanes
-    return lax.fori_loop(0, rounds, run_lanes, (jnp.zeros((*shape, dim), q.dtype), jnp.zeros(shape)))
+    results, done = (jnp.zeros((*shape, dim), q.dtype), jnp.zeros(shape)), jnp.zeros((), int)
+    for lanes in dict.fromkeys(widths):
+        left = (items.blocks > 0).sum() - done
+        rounds = (left + (lanes - 1) * (lanes == widths[-1])) // lanes
+        results = lax.fori_loop(0, rounds, partial(run_lanes, lanes, done), results)
+        done += rounds * lanes
+    return results

@@ -64,6 +64,23 @@ def test_long_heads_and_long_chunks(backend, page_size, dtype):
     assert_close(jax.jit(run, static_argnums=4)(*args, backend), want)
 
 
+@pytest.mark.parametrize("backend", [Backend(), Backend(platform="gpu")], ids=str)
+def test_a_run_of_decoding_tokens_reads_its_shared_pages_once(backend):
+    lengths, shared = [1, 1, 1, 1, 1, 1, 2, 0], np.array([0, 37, 37, 0, 0, 5, 5, 0])
+    (q, pool, table, segments), _ = make_case(lengths, tokens=8, group=3, page_size=16, dtype=np.float32, longest=1500)
+    pool, table = jnp.nan_to_num(pool, nan=0.5), np.array(table).reshape(8, 2, -1)
+    segments = segments._replace(rows_before=np.maximum(segments.rows_before, 37 * 16))
+    table[1:3, :, :37], table[5:7, :, :5] = table[0, :, :37], table[4, :, :5]
+    want = reference.attention(q, pool, jnp.asarray(table.reshape(-1)), segments, max_rows=1504)
+    table[1:3, :, :37] = table[5, :, :5] = 0  # Only the first of each run is read.
+
+    @jax.jit
+    def attend(table):
+        return paged_attention(q, pool, table, plan_attention(segments, 8, 3, pool, backend, shared), backend)[0]
+
+    assert_close(attend(table.reshape(-1)), np.asarray(want))
+
+
 def test_reference_equals_dense_attention():
     args, want = make_case([1, 9, 0, 4], tokens=16, group=2, page_size=4, dim=16, dtype=jnp.float32)
     assert_close(reference.attention(*args, max_rows=320), want)
