@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from intentkv_jax.cache.prefix import common_length
 from intentkv_jax.chat import Chat
 from intentkv_jax.request import Request
 from train.traces import read_traces, render
@@ -78,3 +79,8 @@ def recorded_scripts(chat: Chat, traces: Path, sessions: int, turns: int | None,
         Script(one.tokens, [(start, end - 1) for start, end in one.replies[:turns] if end - 1 > start])
         for one in rendered
     ]
+
+
+def shared_length(scripts: Sequence[Script]) -> int:
+    """The tokens that begin every first prompt, short of its last."""
+    return min(common_length(scripts[0].tokens, one.tokens[: one.replies[0][0] - 1]) for one in scripts)

@@ -21,8 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, Generat
 
 from benchmarks.replay import YARN_CONTEXT, Generate
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, Script, mean_history, mean_rows
-from intentkv_jax.cache.prefix import common_length
+from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, Script, mean_history, mean_rows, shared_length
 from intentkv_jax.chat import Chat
 
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -46,7 +45,7 @@ def _generate(model: Any, prompts: torch.Tensor, cache: DynamicCache, length: in
 def cached_generate(args: argparse.Namespace, _: Chat, scripts: Sequence[Script]) -> Iterator[Generate]:
     """A session keeps its cache across turns, and starts from a copy of the prefix that all share."""
     model, caches, lock = load(args.model, args.shape), {}, threading.Lock()
-    shared = min(common_length(scripts[0].tokens, one.tokens[: one.replies[0][0] - 1]) for one in scripts)
+    shared = shared_length(scripts)
     system = DynamicCache()
 
     @torch.no_grad()
