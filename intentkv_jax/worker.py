@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -50,6 +51,8 @@ class Worker:
         self._jobs.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+            if self.stopped.done() and (error := self.stopped.result()):
+                traceback.clear_frames(error.__traceback__)  # Their variables hold the pool.
 
     def _put(self, job: Callable[[Core], object], future: Future) -> None:
         with self._lock:
