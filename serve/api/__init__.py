@@ -1,8 +1,9 @@
-"""OpenAI's wire formats: a body becomes engine requests, and their replies become a body."""
+"""OpenAI's wire formats: a body becomes engine requests, and their replies become a body or a stream."""
 
-from serve.api.builder import build_body
-from serve.api.limits import MAX_BODY_BYTES, load_json
+from serve.api.builder import Stamp, build_body
+from serve.api.limits import MAX_BODY_BYTES, check_size, load_json
 from serve.api.parser import CHAT, CHAT_FIELDS, COMPLETIONS, RESPONSES, Call, parse_body
+from serve.api.stream import Stream, open_stream
 
 __all__ = [
     "CHAT",
@@ -11,7 +12,11 @@ __all__ = [
     "MAX_BODY_BYTES",
     "RESPONSES",
     "Call",
+    "Stamp",
+    "Stream",
     "build_body",
+    "check_size",
     "load_json",
+    "open_stream",
     "parse_body",
 ]

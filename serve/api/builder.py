@@ -4,7 +4,7 @@ import codecs
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from dataclasses import dataclass, field
 from typing import Any
 
 from intentkv_jax.reply import Logprob, Reply
@@ -15,39 +15,48 @@ type TokenBytes = Callable[[int], bytes]
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
 
 
-def build_body(call: Call, replies: Sequence[Reply], token_bytes: TokenBytes) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Stamp:
+    """What every part of one answer shares, so that a stream and its final body agree."""
+
+    model: str
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+def build_body(
+    call: Call, replies: Sequence[Reply], token_bytes: TokenBytes, stamp: Stamp | None = None
+) -> dict[str, Any]:
     """`replies` answer `call.requests`, in order."""
+    stamp = stamp or Stamp(replies[0].model)
     if call.url == RESPONSES:
-        return _response(call, replies[0], token_bytes)
-    prefix, kind, choice = (
-        ("chatcmpl-", "chat.completion", _chat_choice)
-        if call.url == CHAT
-        else ("cmpl-", "text_completion", _text_choice)
-    )
+        return _response(call, replies[0], token_bytes, stamp)
+    choice = _chat_choice if call.url == CHAT else _text_choice
+    return completion_head(call, stamp) | {
+        "choices": [
+            {"index": index, **choice(reply, token_bytes), "finish_reason": reply.finish_reason}
+            for index, reply in enumerate(replies)
+        ],
+        "usage": completion_usage(call, replies),
+    }
+
+
+def completion_head(call: Call, stamp: Stamp) -> dict[str, Any]:
+    prefix, kind = ("chatcmpl-", "chat.completion") if call.url == CHAT else ("cmpl-", "text_completion")
+    return {"id": prefix + stamp.key, "object": kind, "created": stamp.created, "model": stamp.model}
+
+
+def completion_usage(call: Call, replies: Sequence[Reply]) -> dict[str, Any]:
     # A prompt counts once, however many choices it has.
     prompts = [reply.usage for reply in replies[:: call.n]]
     prompt_tokens = sum(usage.prompt_tokens for usage in prompts)
     completion_tokens = sum(reply.usage.completion_tokens for reply in replies)
     return {
-        "id": _new_id(prefix),
-        "object": kind,
-        "created": int(time.time()),
-        "model": replies[0].model,
-        "choices": [
-            {"index": index, **choice(reply, token_bytes), "finish_reason": reply.finish_reason}
-            for index, reply in enumerate(replies)
-        ],
-        "usage": {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
-        },
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
     }
-
-
-def _new_id(prefix: str) -> str:
-    return prefix + uuid.uuid4().hex
 
 
 def _token(token_id: int, logprob: float, token_bytes: TokenBytes) -> dict[str, Any]:
@@ -67,49 +76,80 @@ def _entries(logprobs: Sequence[Logprob], token_bytes: TokenBytes) -> list[dict[
     ]
 
 
+def chat_logprobs(logprobs: Sequence[Logprob], token_bytes: TokenBytes) -> dict[str, Any]:
+    return {"content": _entries(logprobs, token_bytes)}
+
+
+class TextLogprobs:
+    """One choice's log-probabilities on /v1/completions. The offsets run on from one `build` to the next."""
+
+    def __init__(self, token_bytes: TokenBytes) -> None:
+        self._token_bytes = token_bytes
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
+
+    def build(self, logprobs: Sequence[Logprob]) -> dict[str, Any]:
+        entries, offsets = _entries(logprobs, self._token_bytes), []
+        for entry in entries:
+            offsets.append(self._length)
+            self._length += len(self._decoder.decode(bytes(entry["bytes"])))
+        return {
+            "tokens": [entry["token"] for entry in entries],
+            "token_logprobs": [entry["logprob"] for entry in entries],
+            "top_logprobs": [
+                {token["token"]: token["logprob"] for token in (*entry["top_logprobs"], entry)} for entry in entries
+            ],
+            "text_offset": offsets,
+        }
+
+
 def _chat_choice(reply: Reply, token_bytes: TokenBytes) -> dict[str, Any]:
-    logprobs = None if reply.logprobs is None else {"content": _entries(reply.logprobs, token_bytes)}
+    logprobs = None if reply.logprobs is None else chat_logprobs(reply.logprobs, token_bytes)
     return {"message": reply.message, "logprobs": logprobs}
 
 
 def _text_choice(reply: Reply, token_bytes: TokenBytes) -> dict[str, Any]:
-    if reply.logprobs is None:
-        return {"text": reply.content, "logprobs": None}
-    entries = _entries(reply.logprobs, token_bytes)
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    lengths = (len(decoder.decode(bytes(entry["bytes"]))) for entry in entries)
-    logprobs = {
-        "tokens": [entry["token"] for entry in entries],
-        "token_logprobs": [entry["logprob"] for entry in entries],
-        "top_logprobs": [
-            {token["token"]: token["logprob"] for token in (*entry["top_logprobs"], entry)} for entry in entries
-        ],
-        "text_offset": list(accumulate(lengths, initial=0))[:-1],
-    }
+    logprobs = None if reply.logprobs is None else TextLogprobs(token_bytes).build(reply.logprobs)
     return {"text": reply.content, "logprobs": logprobs}
 
 
-def _response(call: Call, reply: Reply, token_bytes: TokenBytes) -> dict[str, Any]:
+def empty_response(call: Call, stamp: Stamp) -> dict[str, Any]:
+    """A Responses API body before it has any output."""
+    return {
+        "id": f"resp_{stamp.key}",
+        "object": "response",
+        "created_at": stamp.created,
+        "model": stamp.model,
+        "status": "in_progress",
+        "error": None,
+        "incomplete_details": None,
+        "output": [],
+        "tools": call.body.get("tools") or [],
+        "tool_choice": call.body.get("tool_choice") or "auto",
+        "parallel_tool_calls": call.requests[0].parallel_tool_calls,
+        "usage": None,
+    }
+
+
+def reasoning_item(text: str, stamp: Stamp) -> dict[str, Any]:
+    part = {"type": "reasoning_text", "text": text}
+    return {"id": f"rs_{stamp.key}", "type": "reasoning", "summary": [], "content": [part]}
+
+
+def message_item(text: str, stamp: Stamp, status: str = "in_progress") -> dict[str, Any]:
+    part = {"type": "output_text", "text": text, "annotations": []}
+    return {"id": f"msg_{stamp.key}", "type": "message", "role": "assistant", "status": status, "content": [part]}
+
+
+def _response(call: Call, reply: Reply, token_bytes: TokenBytes, stamp: Stamp) -> dict[str, Any]:
     cut_short = reply.finish_reason == "length"
     status = "incomplete" if cut_short else "completed"
-    output: list[dict[str, Any]] = []
-    if reply.reasoning:
-        thought = {"type": "reasoning_text", "text": reply.reasoning}
-        output.append({"id": _new_id("rs_"), "type": "reasoning", "summary": [], "content": [thought]})
+    output = [reasoning_item(reply.reasoning, stamp)] if reply.reasoning else []
     if reply.content or not (reply.reasoning or reply.tool_calls):
-        text = {"type": "output_text", "text": reply.content, "annotations": []}
-        output.append(
-            {
-                "id": _new_id("msg_"),
-                "type": "message",
-                "role": "assistant",
-                "status": status,
-                "content": [text],
-            }
-        )
+        output.append(message_item(reply.content, stamp, status))
     output += [
         {
-            "id": _new_id("fc_"),
+            "id": f"fc_{uuid.uuid4().hex}",
             "type": "function_call",
             "status": "completed",
             "call_id": tool_call.id,
@@ -119,18 +159,10 @@ def _response(call: Call, reply: Reply, token_bytes: TokenBytes) -> dict[str, An
         for tool_call in reply.tool_calls
     ]
     usage = reply.usage
-    return {
-        "id": _new_id("resp_"),
-        "object": "response",
-        "created_at": int(time.time()),
-        "model": reply.model,
+    return empty_response(call, stamp) | {
         "status": status,
-        "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
         "output": output,
-        "tools": call.body.get("tools") or [],
-        "tool_choice": call.body.get("tool_choice") or "auto",
-        "parallel_tool_calls": call.requests[0].parallel_tool_calls,
         "usage": {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {

@@ -8,9 +8,13 @@ from intentkv_jax.errors import RequestError
 MAX_BODY_BYTES = 32 * 2**20
 
 
-def load_json(raw: bytes) -> dict[str, Any]:
-    if len(raw) > MAX_BODY_BYTES:
+def check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
         raise RequestError(f"The request is over {MAX_BODY_BYTES // 2**20} MiB.", code="request_too_large")
+
+
+def load_json(raw: bytes) -> dict[str, Any]:
+    check_size(len(raw))
     try:
         value = json.loads(raw.decode("utf-8-sig"))
     except UnicodeDecodeError as error:
