@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from serve import convert, demo, evaluate, inspect
 from serve.batch import command as batch
+from serve.http import command as http
 from train.command import Parser, run_command
 
-COMMANDS = {"batch": batch, "convert": convert, "demo": demo, "eval": evaluate, "inspect": inspect}
+COMMANDS = {"batch": batch, "serve": http, "convert": convert, "demo": demo, "eval": evaluate, "inspect": inspect}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,6 +9,8 @@ from serve.cli import main
 from serve.options import add_engine_flags, parse_size, settings_from
 from tests.serve.helpers import ROOT
 
+WEB = {"fastapi", "starlette", "uvicorn", "pydantic"}
+
 
 @pytest.mark.parametrize(
     ("text", "size"),
@@ -54,4 +56,12 @@ def test_help_imports_nothing_heavy():
     assert "intentkv batch" in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "serve.cli" in imported
-    assert not imported & {"jax", "numpy", "transformers"}
+    assert not imported & {"jax", "numpy", "transformers", *WEB}
+
+
+def test_only_the_server_imports_a_web_framework():
+    modules = "intentkv_jax.engine, pallas_kernels, serve.cli, benchmarks.research"
+    command = [sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)"]
+    imported = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.split()
+    assert "jax" in imported
+    assert not WEB.intersection(imported)

@@ -1,0 +1,1 @@
+"""`intentkv serve`: the engine behind OpenAI's HTTP API."""

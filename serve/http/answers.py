@@ -1,0 +1,121 @@
+"""The routes that generate: read a body, run it, and send the answer, whole or streamed."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from intentkv_jax.errors import EngineStoppedError, RequestError
+from intentkv_jax.reply import Reply
+from serve.api import Call, Stamp, Stream, build_body, check_size, load_json, open_stream, parse_body
+from serve.api.fields import Fields
+from serve.api.wire import dump_json
+from serve.http.capacity import Capacity
+from serve.http.flight import Flight
+from serve.http.gate import FAILURE_EVENTS
+from serve.http.metrics import Metrics
+from serve.http.models import Models
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
+
+MAX_HELD_BYTES = 2 * 2**30
+"""The most bytes of bodies under way. A full queue of the largest would not fit in memory."""
+BODY_SECONDS = 120
+"""A client that stalls for this long within its body loses its place in the queue."""
+THREADS = 4
+"""For parsing and rendering. Both hold the GIL, so more would only take turns with the engine's thread."""
+WRITES_PER_SECOND = 250
+"""Shared by all streams. A few get each token as it comes, and many get several at a time."""
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Answers:
+    """Plain ASGI, so that one `finally` stops a request's choices however it ends."""
+
+    def __init__(self, engine: "Engine", models: Models, queue: Capacity, metrics: Metrics) -> None:
+        self._engine, self._models, self._queue, self._metrics = engine, models, queue, metrics
+        self._bodies = Capacity(MAX_HELD_BYTES, "bytes of requests")
+        self._threads = ThreadPoolExecutor(THREADS, "intentkv-render")
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        arrived = time.perf_counter()
+        if self._engine.stopped.done():
+            raise EngineStoppedError
+        with self._queue.share() as take_places, self._bodies.share() as take_bytes:
+            take_places(1)
+            raw = await _read_body(Request(scope, receive), take_bytes)
+            flight, stamp = Flight(), Stamp(self._models.name)
+            in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
+            watcher = asyncio.create_task(_cancel_on_disconnect(receive, flight))
+            try:
+                call, stream = await in_thread(self._parse, scope["path"], raw, stamp)
+                take_places(len(call.requests) - 1)
+                await in_thread(partial(flight.start, self._engine, call.requests, streamed=stream is not None))
+                if stream:
+                    scope[FAILURE_EVENTS] = stream.fail
+                    await self._send_stream(flight, stream, send, arrived)
+                else:
+                    # Not on the rendering threads, where it would wait behind every new request.
+                    body = await asyncio.to_thread(self._build, call, await flight.replies(), stamp)
+                    await Response(body, media_type="application/json")(scope, receive, send)
+            finally:
+                watcher.cancel()
+                flight.cancel()
+
+    def _parse(self, url: str, raw: bytes, stamp: Stamp) -> tuple[Call, Stream | None]:
+        body = load_json(raw)
+        if name := Fields(body).take("model", str):
+            self._models.check(name)
+        call = parse_body(url, body)
+        return call, open_stream(call, self._engine.chat.token_bytes, stamp)
+
+    def _build(self, call: Call, replies: Sequence[Reply], stamp: Stamp) -> str:
+        return dump_json(build_body(call, replies, self._engine.chat.token_bytes, stamp))
+
+    def _pause(self) -> float:
+        return min(self._queue.used, self._engine.limits.max_sequences) / WRITES_PER_SECOND
+
+    async def _send_stream(self, flight: Flight, stream: Stream, send: Send, arrived: float) -> None:
+        async def write(events: str, *, more: bool = True) -> None:
+            if events:
+                await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        await write(stream.start())
+        first = True
+        async for gains in flight.gains(self._pause):
+            if first:
+                self._metrics.first_token.observe(time.perf_counter() - arrived)
+                first = False
+            await write("".join(stream.feed(index, delta) for index, delta in gains.items()))
+        await write(stream.finish(await flight.replies()), more=False)
+
+
+async def _read_body(request: Request, take_bytes: Callable[[int], None]) -> bytes:
+    check_size(int(request.headers.get("content-length", 0)))
+    body, chunks = bytearray(), request.stream()
+    try:
+        while chunk := await asyncio.wait_for(anext(chunks, b""), BODY_SECONDS):
+            check_size(len(body) + len(chunk))
+            take_bytes(len(chunk))
+            body += chunk
+    except TimeoutError:
+        raise RequestError(f"The body stalled for {BODY_SECONDS} seconds.", code="request_timeout") from None
+    return bytes(body)
+
+
+async def _cancel_on_disconnect(receive: Receive, flight: Flight) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+    flight.cancel()

@@ -1,0 +1,72 @@
+"""The routes."""
+
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from intentkv_jax.errors import EngineStoppedError, RequestError
+from serve.api import CHAT, COMPLETIONS, RESPONSES
+from serve.http.access import Access
+from serve.http.answers import Answers
+from serve.http.capacity import Capacity
+from serve.http.errors import error_response, log_failure
+from serve.http.gate import HEALTH, Gate
+from serve.http.metrics import Metrics
+from serve.http.models import Models
+from serve.http.settings import ServerSettings
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
+
+MODELS, METRICS = "/v1/models", "/metrics"
+ROUTES = (CHAT, COMPLETIONS, RESPONSES, MODELS, METRICS, HEALTH)
+
+
+def make_app(engine: "Engine", settings: ServerSettings, *, loopback: bool) -> FastAPI:
+    models = Models(settings.names or [engine.name], engine.limits.max_model_len)
+    queue = Capacity(settings.max_queue, "requests")
+    metrics = Metrics(engine.stats, lambda: queue.used)
+    engine.stopped.add_done_callback(_log_stop)
+
+    app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _wrong_method})
+    app.add_middleware(Gate, access=Access(settings, loopback=loopback), metrics=metrics, routes=ROUTES)
+    answers: Any = Answers(engine, models, queue, metrics)  # `add_route` runs ASGI apps, though not typed so.
+    for url in (CHAT, COMPLETIONS, RESPONSES):
+        app.router.add_route(url, answers, methods=["POST"])
+
+    @app.get(MODELS)
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": models.cards()}
+
+    @app.get(MODELS + "/{name:path}")
+    async def get_model(name: str) -> dict[str, Any]:
+        return models.card(name)
+
+    @app.get(METRICS)
+    async def get_metrics() -> Response:
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
+
+    @app.api_route(HEALTH, methods=["GET", "HEAD"])
+    async def check_health() -> Response:
+        if engine.stopped.done():
+            raise EngineStoppedError
+        return Response()
+
+    return app
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    return error_response(RequestError(f"There is no such route. There are: {', '.join(ROUTES)}.", code="not_found"))
+
+
+async def _wrong_method(request: Request, error: Any) -> Response:
+    response = error_response(RequestError(f"This route takes {error.headers['Allow']}.", code="method_not_allowed"))
+    response.headers.update(error.headers)
+    return response
+
+
+def _log_stop(stopped: Future[Exception | None]) -> None:
+    if error := stopped.result():
+        log_failure("The engine has stopped, and the server needs a restart. A step failed", error)

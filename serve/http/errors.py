@@ -1,0 +1,61 @@
+"""Any failure as an OpenAI error, and as a log entry that holds no text of a request."""
+
+import asyncio
+import logging
+import traceback
+from typing import Any
+
+from fastapi import Response
+
+from intentkv_jax.errors import EngineStoppedError, RequestError
+from serve.api.wire import dump_json
+
+log = logging.getLogger("intentkv")
+
+_STATUSES = {
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "model_not_found": 404,
+    "not_found": 404,
+    "method_not_allowed": 405,
+    "request_timeout": 408,
+    "request_too_large": 413,
+    "queue_full": 429,
+    "internal_error": 500,
+    "not_finite": 500,
+    "engine_stopped": 503,
+}
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def as_refusal(error: BaseException) -> RequestError:
+    """What the client is told. Any other error's own message could quote another client's request."""
+    if isinstance(error, RequestError):
+        return error
+    if isinstance(error, EngineStoppedError | asyncio.CancelledError):
+        return RequestError("The engine has stopped.", code="engine_stopped")
+    log_failure("A request failed", error)
+    return RequestError("The server failed, which is a bug. Its log says where.", code="internal_error")
+
+
+def status_of(error: RequestError) -> int:
+    return _STATUSES.get(error.code, 400)
+
+
+def describe(error: RequestError) -> dict[str, Any]:
+    status = status_of(error)
+    kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+    return {"message": str(error), "type": kind, "param": error.param, "code": error.code}
+
+
+def error_response(error: RequestError) -> Response:
+    status = status_of(error)
+    return Response(dump_json({"error": describe(error)}), status, _HEADERS.get(status), "application/json")
+
+
+def log_failure(what: str, error: BaseException) -> None:
+    """The type and the stack. The message can quote a prompt, unless it is JAX's, which sees only arrays."""
+    kind = type(error)
+    detail = f": {error}" if kind.__module__.partition(".")[0] in ("jax", "jaxlib") else ""
+    log.error("%s with %s%s\n%s", what, kind.__name__, detail, "".join(traceback.format_tb(error.__traceback__)))

@@ -1,0 +1,107 @@
+"""One request's choices, between the engine's thread and the event loop."""
+
+import asyncio
+import contextlib
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import TYPE_CHECKING
+
+from starlette.requests import ClientDisconnect
+
+from intentkv_jax.reply import Delta, Reply
+from intentkv_jax.request import Request
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
+
+
+class Flight:
+    """The engine's thread only appends each token to a queue. It wakes the loop only if that waits for one."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._futures: list[Future[Reply]] = []
+        self._deltas: deque[tuple[int, Delta]] = deque()
+        self._news = asyncio.Event()
+        self._listening = True
+        self._cancelled = False
+
+    def start(self, engine: "Engine", requests: Iterable[Request], *, streamed: bool) -> None:
+        """Render and submit each choice. That is slow, so call this away from the event loop."""
+        for index, request in enumerate(requests):
+            self._check()
+            future = engine.submit(request, on_delta=partial(self._put, index) if streamed else None)
+            self._futures.append(future)
+            future.add_done_callback(self._wake)
+            if self._cancelled:  # While it was being rendered, so `cancel` did not see it.
+                future.cancel()
+
+    def cancel(self) -> None:
+        """Stop whatever has not finished."""
+        self._cancelled = True
+        for future in self._futures:
+            future.cancel()
+
+    def _check(self) -> None:
+        if self._cancelled:
+            raise ClientDisconnect
+
+    async def replies(self) -> list[Reply]:
+        while not self._finished():
+            await self._wait()
+        return [future.result() for future in self._futures]
+
+    async def gains(self, pause: Callable[[], float]) -> AsyncIterator[dict[int, Delta]]:
+        """What each choice has gained, `pause()` seconds apart. The first token and a choice's end do not wait."""
+        finished, timer = False, None
+        while not finished:
+            await self._wait()
+            if timer:
+                timer.cancel()
+            # Asked first: a choice's last delta is in the queue before its future is done.
+            finished = self._finished()
+            waiting: dict[int, list[Delta]] = defaultdict(list)
+            for _ in range(len(self._deltas)):
+                index, delta = self._deltas.popleft()
+                waiting[index].append(delta)
+            if waiting:
+                yield {index: _join(deltas) for index, deltas in waiting.items()}
+            timer = self._loop.call_later(pause(), self._listen)
+
+    def _finished(self) -> bool:
+        """Raises as soon as any choice has failed."""
+        self._check()
+        return len([future.result() for future in self._futures if future.done()]) == len(self._futures)
+
+    async def _wait(self) -> None:
+        await self._news.wait()
+        self._news.clear()
+
+    def _listen(self) -> None:
+        self._listening = True
+        if self._deltas:
+            self._listening = False
+            self._news.set()
+
+    def _put(self, index: int, delta: Delta) -> None:
+        self._deltas.append((index, delta))
+        if self._listening:
+            self._listening = False
+            self._wake()
+
+    def _wake(self, _: object = None) -> None:
+        with contextlib.suppress(RuntimeError):  # The event loop has closed.
+            self._loop.call_soon_threadsafe(self._news.set)
+
+
+def _join(deltas: Sequence[Delta]) -> Delta:
+    return Delta(
+        content="".join(delta.content for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+        token_ids=tuple(token for delta in deltas for token in delta.token_ids),
+        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+        reply=deltas[-1].reply,
+    )

@@ -1,0 +1,106 @@
+"""Real clients, each through a tool loop of several turns that evicts pages and hits the prefix cache."""
+
+import asyncio
+import json
+
+import openai
+import pydantic
+import pytest
+
+from tests.server.support import FIND, MODEL, TOOLS, call_text, user
+
+STEPS = [
+    f"<think>\nFirst one.\n</think>\n\n{call_text({'id': 1})}",
+    f"{call_text({'id': 2})}\n{call_text({'id': 3})}",
+    call_text({"id": 1}),
+]
+ANSWER = '{"total": 7}'
+TASK = "Add up the items."
+
+
+@pytest.fixture
+def find(engine, say):
+    """The tool. After the test, checks what the loop did."""
+    asked = []
+
+    def find(id: int) -> str:
+        """Find an item."""
+        asked.append(id)
+        return f"Item {id} is worth {id}. " * 5
+
+    say(*STEPS, ANSWER)
+    before = engine.stats()
+    yield find
+    after = engine.stats()
+    assert (asked[0], sorted(asked[1:3]), asked[3:]) == (1, [2, 3], [1])
+    assert after.requests - before.requests == 4
+    assert after.evicted_pages > before.evicted_pages
+    assert after.cached_tokens - before.cached_tokens > (after.prompt_tokens - before.prompt_tokens) / 2
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_openai(client, find, salt, streamed):
+    def ask():
+        options = {"model": MODEL, "messages": messages, "tools": tools, "extra_body": {"cache_salt": salt}}
+        if not streamed:
+            return client.chat.completions.create(**options)
+        with client.chat.completions.stream(**options) as stream:
+            return stream.get_final_completion()
+
+    messages, tools = user(TASK), [TOOLS[0] | {"function": FIND | {"strict": True}}]
+    while (choice := ask().choices[0]).finish_reason == "tool_calls":
+        messages.append(choice.message)
+        for call in choice.message.tool_calls:
+            result = find(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
+    assert messages[1].reasoning_content == "First one."
+
+
+@pytest.mark.parametrize("native_calls", [False, True])
+def test_qwen_agent(http, find, native_calls, tmp_path, monkeypatch):
+    """As BrowseComp-Plus sets it up, it writes tools into the system message, and reads calls from the text."""
+    monkeypatch.chdir(tmp_path)
+    from qwen_agent.agents import Assistant
+    from qwen_agent.tools.base import BaseTool
+
+    class Find(BaseTool):
+        name, description, parameters = FIND.values()
+
+        def call(self, params, **_):
+            return find(**json.loads(params))
+
+    generation = {"max_tokens": 10000, "temperature": 0.7, "top_p": 0.8, "use_raw_api": native_calls}
+    generation["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}}
+    llm = {"model": MODEL, "model_server": f"{http.url}/v1", "api_key": "EMPTY", "generate_cfg": generation}
+    *_, messages = Assistant(llm=llm, function_list=[Find()]).run(user(TASK))
+    assert messages[0]["reasoning_content"] == "First one."
+    assert messages[-1]["content"] == ANSWER
+
+
+class Total(pydantic.BaseModel):
+    total: int
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_agents_sdk(http, find, streamed):
+    """With an output type, it sends tools and a schema together."""
+    import agents
+
+    async def run():
+        async with openai.AsyncOpenAI(base_url=f"{http.url}/v1", api_key="EMPTY", max_retries=0) as client:
+            config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client), tracing_disabled=True)
+            if not streamed:
+                return await agents.Runner.run(agent, TASK, run_config=config)
+            result = agents.Runner.run_streamed(agent, TASK, run_config=config)
+            async for _ in result.stream_events():
+                pass
+            return result
+
+    agents.set_tracing_disabled(True)
+    tools = [agents.function_tool(find)]
+    agent = agents.Agent(name="Adder", instructions="Be exact.", model=MODEL, tools=tools, output_type=Total)
+    result = asyncio.run(run())
+    assert result.final_output == Total(total=7)
+    assert [response.response_id[:5] for response in result.raw_responses] == ["resp_"] * 4
+    assert result.context_wrapper.usage.input_tokens_details.cached_tokens > 0

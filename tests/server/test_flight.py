@@ -1,0 +1,32 @@
+"""How tokens are gathered into chunks."""
+
+import asyncio
+
+from intentkv_jax import Request
+from serve.http.flight import Flight
+from tests.server.support import PATIENCE
+
+
+def gather(engine, *, tokens, pause, most):
+    async def run():
+        flight, deltas = Flight(), []
+        flight.start(engine, [Request(text="Hi", max_tokens=tokens, ignore_eos=True)], streamed=True)
+        async for gains in flight.gains(lambda: pause):
+            deltas.append(gains[0])
+            if len(deltas) == most:
+                break
+        flight.cancel()
+        return deltas
+
+    return asyncio.run(asyncio.wait_for(run(), PATIENCE))
+
+
+def test_tokens_wait_out_a_pause_together_but_the_end_does_not(engine):
+    deltas = gather(engine, tokens=30, pause=10 * PATIENCE, most=30)
+    assert len(deltas) <= 2
+    assert tuple(token for delta in deltas for token in delta.token_ids) == deltas[-1].reply.token_ids
+    assert "".join(delta.content for delta in deltas) == deltas[-1].reply.content
+
+
+def test_tokens_keep_coming_after_each_pause(engine):
+    assert [delta.reply for delta in gather(engine, tokens=2000, pause=0.001, most=3)] == [None] * 3
