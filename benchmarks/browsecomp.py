@@ -22,12 +22,21 @@ from typing import Any
 from prometheus_client.parser import text_string_to_metric_families
 
 from intentkv_jax.errors import IntentKVError
-from serve.http.command import KEY_VARIABLES
+from serve.http.command import KEY_VARIABLES, add_arguments
+from serve.options import settings_from
 from train.command import Parser, positive, run_command
 
 # The client always sends a temperature of 0.7 but no top_k, so a default top_k of 1 makes it greedy.
 SERVER_FLAGS = ("--yarn-factor", "4", "--yarn-original-length", "32768", "--override-generation-config", '{"top_k": 1}')
 CLIENT_VARIABLES = {"QWEN_AGENT_MAX_LLM_CALL_PER_RUN": "32", "QWEN_AGENT_DEFAULT_MAX_INPUT_TOKENS": "1000000"}
+RESERVED_FLAGS = {
+    "--policy": "give --policies",
+    "--budget": "give --budgets",
+    "--head": "give --policies NAME=FOLDER",
+    "--port": "each server takes a free one",
+    "--served-model-name": "the client asks for --model",
+    "--api-key": "the client sends none",
+}
 
 type Queries = Mapping[str, str]
 
@@ -92,6 +101,13 @@ def sweep(args: argparse.Namespace) -> int:
 
 
 def _cells(args: argparse.Namespace, output: Path) -> Iterator[Cell]:
+    """Checks every server's flags, since the last one starts days after the first."""
+    for flag in args.server_flags:
+        if reason := RESERVED_FLAGS.get(name := flag.partition("=")[0]):
+            raise SweepError(f"{name} cannot go to the server: {reason}.")
+    server = Parser(prog="intentkv serve", allow_abbrev=False)
+    add_arguments(server)
+    folders = set()
     for entry in args.policies:
         policy, _, head = entry.partition("=")
         for budget in [None] if policy == "full" else args.budgets:
@@ -99,6 +115,10 @@ def _cells(args: argparse.Namespace, output: Path) -> Iterator[Cell]:
             flags += ["--budget", str(budget)] if budget else []
             flags += ["--head", head] if head else []
             folder = output / (f"{policy}-{budget}" if budget else policy)
+            settings_from(server.parse_args(flags))
+            if folder in folders:
+                raise SweepError(f"{folder.name} is asked for twice. To compare heads, give each its own --output.")
+            folders.add(folder)
             stamp = folder / "flags.json"
             if any(folder.glob("**/run_*.json")) and _read_json(stamp) != flags:
                 raise SweepError(f"{folder} was run with other flags, which {stamp} lists.")

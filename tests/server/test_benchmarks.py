@@ -69,8 +69,23 @@ def test_the_sweep_counts_a_failed_query_as_wrong_and_resumes(sweep, tmp_path, c
 
 
 def test_the_sweep_reports_a_server_that_does_not_start(sweep, capsys):
-    assert sweep("--colour") == 1
+    assert sweep("--host", "") == 1
     assert "server.log" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--budget 32", "give --budgets"),
+        ("--api-key=k", "--api-key cannot"),
+        ("--policies paper-rule paper", "needs a head"),
+        ("--policies intentkv intentkv=head", "twice"),
+    ],
+)
+def test_the_sweep_refuses_bad_flags_before_any_server_starts(sweep, tmp_path, capsys, flags, words):
+    assert sweep(*flags.split()) == 1
+    assert words in capsys.readouterr().err
+    assert not list(tmp_path.glob("**/server.log"))
 
 
 def test_every_mode_of_the_overhead_benchmark_does_the_same_work(engine):
