@@ -13,6 +13,21 @@ def check_size(size: int) -> None:
         raise RequestError(f"The request is over {MAX_BODY_BYTES // 2**20} MiB.", code="request_too_large")
 
 
+def check_count(raw: bytes) -> None:
+    """Refuse too many values unparsed. Parsing 32 MiB of `[],` holds the GIL for seconds, and takes 800 MB."""
+    from intentkv_jax.chat.values import MAX_VALUES  # Its package is slow to import, for --help.
+
+    def too_many(text: bytes) -> bool:
+        return max(text.count(b","), text.count(b"[") + text.count(b"{")) > MAX_VALUES
+
+    if not too_many(raw):
+        return
+    # Those within strings do not count. A value brings at most four quotes: its own, and its key's.
+    plain = raw.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if plain.count(b'"') > 4 * MAX_VALUES or too_many(b"".join(plain.split(b'"')[::2])):
+        raise RequestError(f"The request has over {MAX_VALUES:,} JSON values.")
+
+
 def load_json(raw: bytes) -> dict[str, Any]:
     check_size(len(raw))
     try:

@@ -54,6 +54,7 @@ _INERT = (
 # Options of OpenAI's and vLLM's that the engine lacks, each with the value that leaves it off, if any.
 _UNSUPPORTED: dict[str, Any] = {
     "add_generation_prompt": True,
+    "add_special_tokens": False,
     "allowed_token_ids": None,
     "audio": None,
     "bad_words": [],
@@ -67,6 +68,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "guided_grammar": None,
     "guided_json": None,
     "guided_regex": None,
+    "include_reasoning": True,
     "include_stop_str_in_output": False,
     "length_penalty": 1,
     "logit_bias": {},
@@ -74,7 +76,9 @@ _UNSUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
     "prompt_logprobs": None,
     "return_token_ids": False,
+    "return_tokens_as_token_ids": False,
     "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
     "stop_token_ids": [],
     "structured_outputs": None,
     "suffix": "",
@@ -148,7 +152,8 @@ def _chat(fields: Fields, options: dict[str, Any]) -> Request:
 
 
 def _completions(fields: Fields, options: dict[str, Any], n: int) -> list[Request]:
-    options = {"max_tokens": COMPLETIONS_MAX_TOKENS, "logprobs": fields.take("logprobs")} | options
+    top = fields.take("logprobs")  # A count here, but clients that share code with chat send false for none.
+    options = {"max_tokens": COMPLETIONS_MAX_TOKENS, "logprobs": None if top is False else top} | options
     given = fields.need("prompt", str, list)
     prompts = [given] if isinstance(given, str) or _is_token_ids(given) else given
     if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):

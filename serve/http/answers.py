@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from intentkv_jax.errors import EngineStoppedError, RequestError
 from intentkv_jax.reply import Reply
-from serve.api import Call, Stamp, Stream, build_body, check_size, load_json, open_stream, parse_body
+from serve.api import Call, Stamp, Stream, build_body, check_count, check_size, load_json, open_stream, parse_body
 from serve.api.fields import Fields
 from serve.api.wire import dump_json
 from serve.http.capacity import Capacity
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 MAX_HELD_BYTES = 2 * 2**30
 """The most bytes of bodies under way. A full queue of the largest would not fit in memory."""
-BODY_SECONDS = 120
-"""A client that stalls for this long within its body loses its place in the queue."""
+STALL_SECONDS = 120
+"""A client that stalls for this long, within its body or its answer, loses its place in the queue."""
 THREADS = 4
 """For parsing and rendering. Both hold the GIL, so more would only take turns with the engine's thread."""
 WRITES_PER_SECOND = 250
@@ -74,6 +74,7 @@ class Answers:
                 flight.cancel()
 
     def _parse(self, url: str, raw: bytes, stamp: Stamp) -> tuple[Call, Stream | None]:
+        check_count(raw)
         body = load_json(raw)
         if name := Fields(body).take("model", str):
             self._models.check(name)
@@ -106,12 +107,12 @@ async def _read_body(request: Request, take_bytes: Callable[[int], None]) -> byt
     check_size(int(request.headers.get("content-length", 0)))
     body, chunks = bytearray(), request.stream()
     try:
-        while chunk := await asyncio.wait_for(anext(chunks, b""), BODY_SECONDS):
+        while chunk := await asyncio.wait_for(anext(chunks, b""), STALL_SECONDS):
             check_size(len(body) + len(chunk))
             take_bytes(len(chunk))
             body += chunk
     except TimeoutError:
-        raise RequestError(f"The body stalled for {BODY_SECONDS} seconds.", code="request_timeout") from None
+        raise RequestError(f"The body stalled for {STALL_SECONDS} seconds.", code="request_timeout") from None
     return bytes(body)
 
 

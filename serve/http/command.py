@@ -51,7 +51,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def server_settings_from(args: argparse.Namespace) -> ServerSettings:
-    inherited = [key for name in KEY_VARIABLES if (key := os.environ.get(name))]
+    own, vllms = map(os.environ.get, KEY_VARIABLES)
+    # An empty key of our own is refused, as the flag's is. To vLLM, an empty one means none.
+    inherited = [key for key in (own, vllms or None) if key is not None]
     return ServerSettings(
         host=args.host,
         port=args.port,

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from intentkv_jax.errors import SettingsError
+from serve.http.answers import STALL_SECONDS
 from serve.http.app import make_app
 from serve.http.settings import ServerSettings
 
@@ -35,6 +36,9 @@ def bind(settings: ServerSettings) -> socket.socket:
         with contextlib.ExitStack() as on_failure:
             listener = on_failure.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if hasattr(socket, "TCP_USER_TIMEOUT"):
+                # Only the kernel can drop a client that has stopped reading: uvicorn would wait for it, even to exit.
+                listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * STALL_SECONDS)
             listener.bind(address)
             on_failure.pop_all()
     except (OSError, UnicodeError) as error:

@@ -53,6 +53,12 @@ def test_an_unsupported_option_is_accepted_when_it_is_off():
     assert parse(logit_bias={}, best_of=1, echo=False, modalities=["text"], logprobs=False) == parse()
 
 
+@pytest.mark.parametrize("url", [CHAT, COMPLETIONS])
+def test_vllms_options_are_accepted_when_they_are_off(url):
+    off = dict.fromkeys(("add_special_tokens", "return_tokens_as_token_ids", "logprobs"), False)
+    assert parse(url, **off, include_reasoning=True, spaces_between_special_tokens=True) == parse(url)
+
+
 @pytest.mark.parametrize(
     ("url", "fields", "param"),
     [

@@ -58,7 +58,7 @@ def test_openai(client, find, salt, streamed):
 
 
 @pytest.mark.parametrize("native_calls", [False, True])
-def test_qwen_agent(http, find, native_calls, tmp_path, monkeypatch):
+def test_qwen_agent(http, find, salt, native_calls, tmp_path, monkeypatch):
     """As BrowseComp-Plus sets it up, it writes tools into the system message, and reads calls from the text."""
     monkeypatch.chdir(tmp_path)
     from qwen_agent.agents import Assistant
@@ -71,7 +71,7 @@ def test_qwen_agent(http, find, native_calls, tmp_path, monkeypatch):
             return find(**json.loads(params))
 
     generation = {"max_tokens": 10000, "temperature": 0.7, "top_p": 0.8, "use_raw_api": native_calls}
-    generation["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}}
+    generation["extra_body"] = {"chat_template_kwargs": {"enable_thinking": True}, "cache_salt": salt}
     llm = {"model": MODEL, "model_server": f"{http.url}/v1", "api_key": "EMPTY", "generate_cfg": generation}
     *_, messages = Assistant(llm=llm, function_list=[Find()]).run(user(TASK))
     assert messages[0]["reasoning_content"] == "First one."
@@ -82,14 +82,16 @@ class Total(pydantic.BaseModel):
     total: int
 
 
+@pytest.mark.parametrize("use_responses", [None, False], ids=["default", "chat"])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_agents_sdk(http, find, streamed):
+def test_agents_sdk(http, find, salt, streamed, use_responses):
     """With an output type, it sends tools and a schema together."""
     import agents
 
     async def run():
         async with openai.AsyncOpenAI(base_url=f"{http.url}/v1", api_key="EMPTY", max_retries=0) as client:
-            config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client), tracing_disabled=True)
+            provider = agents.OpenAIProvider(openai_client=client, use_responses=use_responses)
+            config = agents.RunConfig(model_provider=provider, tracing_disabled=True)
             if not streamed:
                 return await agents.Runner.run(agent, TASK, run_config=config)
             result = agents.Runner.run_streamed(agent, TASK, run_config=config)
@@ -99,8 +101,10 @@ def test_agents_sdk(http, find, streamed):
 
     agents.set_tracing_disabled(True)
     tools = [agents.function_tool(find)]
-    agent = agents.Agent(name="Adder", instructions="Be exact.", model=MODEL, tools=tools, output_type=Total)
+    # Its own instructions, or another case's pruned pages would be in the prefix cache.
+    agent = agents.Agent(name="Adder", instructions=f"Job {salt}.", model=MODEL, tools=tools, output_type=Total)
     result = asyncio.run(run())
     assert result.final_output == Total(total=7)
-    assert [response.response_id[:5] for response in result.raw_responses] == ["resp_"] * 4
-    assert result.context_wrapper.usage.input_tokens_details.cached_tokens > 0
+    if use_responses is None:
+        assert [response.response_id[:5] for response in result.raw_responses] == ["resp_"] * 4
+        assert result.context_wrapper.usage.input_tokens_details.cached_tokens > 0

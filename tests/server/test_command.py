@@ -54,6 +54,14 @@ def test_a_key_can_come_from_the_environment(monkeypatch, variable):
     assert command.server_settings_from(parse("--api-key given")).api_keys == ("given",)
 
 
+def test_an_empty_key_in_the_environment_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert command.server_settings_from(parse()).api_keys == ()
+    monkeypatch.setenv("INTENTKV_API_KEY", "")
+    with pytest.raises(ValueError, match="not empty"):
+        command.server_settings_from(parse())
+
+
 @pytest.mark.parametrize("config", ["[", "[]", '{"top_p": 2}', '{"top_k": null}', '{"seed": 1}'])
 def test_bad_sampling_defaults_are_refused(config, capsys):
     with pytest.raises(SystemExit, match="2"):

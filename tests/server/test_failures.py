@@ -1,6 +1,8 @@
 """Clients that leave, an engine that dies, and a crowd."""
 
+import contextlib
 import logging
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,6 +74,16 @@ def test_a_client_may_leave_within_its_body(start, engine):
     connection.close()
     assert_nothing_leaked(engine, http)
     assert http.metric("http_requests_total", status="499") == 1
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="only Linux can drop such a client")
+def test_a_client_that_stops_reading_loses_its_place(start, engine, monkeypatch):
+    monkeypatch.setattr("serve.http.server.STALL_SECONDS", 1)
+    monkeypatch.setattr("serve.api.chunks.ChatChunks.start", lambda _: ":" * 2**25)  # More than the sockets hold.
+    http = start()
+    with contextlib.closing(http.send({"messages": user("Hi"), "max_tokens": 2, "stream": True})) as connection:
+        assert connection.getresponse().status == 200
+        assert_nothing_leaked(engine, http)
 
 
 def test_a_choice_that_fails_midway_ends_the_stream_and_its_siblings(http, engine, say):

@@ -8,6 +8,7 @@ import openai
 import pytest
 
 from intentkv_jax import Stats
+from intentkv_jax.chat.values import MAX_VALUES
 from serve.api import CHAT, COMPLETIONS, MAX_BODY_BYTES, RESPONSES
 from tests.server.support import MODEL, answer_of, assert_nothing_leaked, held, user, wait_until
 
@@ -114,8 +115,24 @@ def test_a_large_body_of_unstated_length_is_refused(http):
     assert http.post(megabytes).refusal == (413, "request_too_large")
 
 
+@pytest.mark.parametrize("item", [b"0,", b'"",', b"[[]],"])
+def test_too_many_values_are_refused_unparsed(http, monkeypatch, item):
+    monkeypatch.delattr("serve.http.answers.load_json")
+    answer = http.post(b'{"user": "\\\\", "metadata": [' + item * (2 * MAX_VALUES) + b"0]}")
+    assert answer.refusal == (400, "invalid_request")
+
+
+def test_json_within_a_string_is_one_value(http):
+    assert http.post(HELLO | {"user": '"[{,\\' * (MAX_VALUES + 1)}).status == 200
+
+
+@pytest.mark.parametrize("headers", [{"connection": "Upgrade", "upgrade": "h2c"}, {"expect": "100-continue"}])
+def test_what_java_and_curl_offer_does_not_lose_the_body(http, headers):
+    assert http.post(HELLO, headers=headers).status == 200
+
+
 def test_a_stalled_body_loses_its_place(http, monkeypatch):
-    monkeypatch.setattr("serve.http.answers.BODY_SECONDS", 0.05)
+    monkeypatch.setattr("serve.http.answers.STALL_SECONDS", 0.05)
     assert http.post(b"{", headers={"content-length": 2}).refusal == (408, "request_timeout")
 
 
