@@ -28,7 +28,12 @@ FILE = "musique_train.json"
 PASSAGES_A_TURN = 4
 ANSWER_TOKENS = 16
 SYSTEM = "You answer questions with a short phrase, and nothing else."
-COLUMNS: dict[str, Any] = {"f1": "{:.3f}".format, "f1_gain": "{:+.3f}".format, "peak_kv_bytes": format_size}
+COLUMNS: dict[str, Any] = {
+    "f1": "{:.3f}".format,
+    "f1_gain": "{:+.3f}".format,
+    "agreement": "{:.2f}".format,
+    "peak_kv_bytes": format_size,
+}
 
 
 @dataclass(frozen=True)
@@ -128,7 +133,10 @@ def run(args: argparse.Namespace) -> None:
         unaided = unaided or scores
         # Questions differ far more than policies do, so only a paired difference has a useful interval.
         row["f1_gain"], row["f1_gain_interval"] = estimate([a - b for a, b in zip(scores, unaided, strict=True)])
-        rows.append(row | {"model": args.model})
+        if rows:
+            answers = zip(row["answers"], [*rows, row][1]["answers"], strict=True)
+            row["agreement"], row["agreement_interval"] = estimate([ours == full for ours, full in answers])
+        rows.append({"agreement": None, **row, "model": args.model})
         if args.json:
             write_json(args.json, rows)
     print(table(rows, COLUMNS, intervals=("f1", "f1_gain")))

@@ -47,16 +47,15 @@ class Generation:
 
     def finish(self, reason: Literal["stop", "length"], usage: Usage) -> None:
         last, finish_reason = self.reader.finish(reason)
-        deltas = [*self._deltas, last]
-        logprobs = tuple(logprob for delta in deltas for logprob in delta.logprobs)
+        whole = Delta.join([*self._deltas, last])
         reply = Reply(
             model=self.engine.name,
-            content="".join(delta.content for delta in deltas),
-            reasoning="".join(delta.reasoning for delta in deltas),
-            tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+            content=whole.content,
+            reasoning=whole.reasoning,
+            tool_calls=whole.tool_calls,
             finish_reason=finish_reason,
-            token_ids=tuple(token for delta in deltas for token in delta.token_ids),
-            logprobs=None if self.top_logprobs is None else logprobs,
+            token_ids=whole.token_ids,
+            logprobs=None if self.top_logprobs is None else whole.logprobs,
             usage=usage,
         )
         self._emit(replace(last, reply=reply))

@@ -1,5 +1,6 @@
 """What the engine answers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -79,3 +80,14 @@ class Delta:
     logprobs: tuple[Logprob, ...] = ()
     reply: Reply | None = None
     """Set on the last delta."""
+
+    @classmethod
+    def join(cls, deltas: Sequence["Delta"]) -> "Delta":
+        return cls(
+            content="".join(delta.content for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+            token_ids=tuple(token for delta in deltas for token in delta.token_ids),
+            logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+            reply=deltas[-1].reply,
+        )

@@ -73,7 +73,7 @@ class Worker:
                     core.step()
         except _Closed:
             pass
-        except Exception as error:
+        except BaseException as error:  # A panic in a Rust library is no Exception.
             logger.debug("The engine has stopped.", exc_info=True)
             reason, cause = f"The engine has stopped: {type(error).__name__}: {error}", error
         with self._lock:

@@ -43,17 +43,18 @@ class Example(NamedTuple):
 
 def make_turns(observer: Observer, session: Rendered, chat: Chat) -> Turns | None:
     """The observer must have pages of one row, as the paper does."""
-    labels, turns, length = future_action_labels(session, chat), session.layout.turns, len(session.tokens)
+    labels, turns = future_action_labels(session, chat), session.layout.turns
     kept = [index for index, turn in enumerate(turns) if turn.end > TRIGGER and (labels[index] == 1).any()]
     if not kept:
         return None
-    memories = observer.observe(session.tokens[: turns[kept[-1]].end], session.layout, np.zeros(0, int)).memories
+    length = turns[kept[-1]].end
+    memories = observer.observe(session.tokens[:length], session.layout, np.zeros(0, int)).memories
     return Turns(
-        keys=observer.mean_keys()[:length],
+        keys=observer.mean_keys(),
         memory=np.stack([memories[index] for index in kept]),
-        rule=np.stack([observer.rule(memories[index], session.layout, index).sum(axis=0)[:length] for index in kept]),
+        rule=np.stack([observer.rule(memories[index], session.layout, index).sum(axis=0) for index in kept]),
         inputs=np.array([(turns[index].start, turns[index].end) for index in kept]),
-        labels=labels[kept],
+        labels=labels[kept, :length],
     )
 
 

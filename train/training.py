@@ -12,7 +12,7 @@ from typing import Any
 from intentkv_jax.chat import Chat
 from intentkv_jax.device import sizing
 from intentkv_jax.device.programs import enable_compile_cache
-from intentkv_jax.heads.examples import Examples, make_examples
+from intentkv_jax.heads.examples import ROWS, Examples, make_examples
 from intentkv_jax.heads.fit import PerHeadRecipe, Recipe
 from intentkv_jax.heads.head import Head, fingerprint, initial_params, save_head
 from intentkv_jax.heads.observer import Observer
@@ -28,6 +28,8 @@ log = logging.getLogger("intentkv")
 VALIDATION_EVERY = 10
 SHORT_SYSTEM = 500
 """In characters."""
+EXAMPLE_BYTES, FEWEST_ROWS = 2**35, 16
+"""With many sessions, each gives fewer rows, so that the default head's examples take about this much disk."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +43,7 @@ class Options:
 
 
 def train(model: str, data: list[Path], out: Path, options: Options) -> None:
-    check_output(out)
+    check_output(out, data)
     # Reading everything first finds a bad trace before any time is spent.
     count = sum(1 for _ in _sessions(data, options))
     folder = find_model(model)
@@ -52,11 +54,14 @@ def train(model: str, data: list[Path], out: Path, options: Options) -> None:
     is_paper, length = options.policy == "paper", min(options.max_tokens, config.context_length)
     observer = Observer(decoder, length, Backend.choose(), page_size=1 if is_paper else 16)
 
+    row_bytes = 2 * config.num_layers * config.hidden_size
+    rows = min(max(EXAMPLE_BYTES // row_bytes // max(count, 1), FEWEST_ROWS), ROWS)
+
     def make(session: Session) -> Any:
         rendered = render(chat, session, length)
         if is_paper:
             return make_turns(observer, rendered, chat)
-        return make_examples(observer, rendered.tokens, rendered.layout)
+        return make_examples(observer, rendered.tokens, rendered.layout, rows)
 
     run = {"model": fingerprint(decoder), "data": _digest(data), **asdict(options)}
     with Workspace.open(out, run) as workspace:
@@ -64,6 +69,7 @@ def train(model: str, data: list[Path], out: Path, options: Options) -> None:
         paths = [path for index, one in enumerate(sessions) if (path := workspace.examples(index, partial(make, one)))]
         if not paths:
             need = "a tool call that copies from history, past 512 tokens" if is_paper else "two assistant turns"
+            workspace.discard()
             raise TrainingError(f"No session has {need} within its first {length} tokens.")
         recipe: Recipe = PaperRecipe() if is_paper else PerHeadRecipe()
         params = initial_params(options.policy, config, recipe.seed)

@@ -40,7 +40,9 @@ class Stored[T](Sequence[T]):
             return self.kind(**arrays)
 
 
-def check_output(out: Path) -> None:
+def check_output(out: Path, data: list[Path]) -> None:
+    if any(out.resolve().is_relative_to(entry.resolve()) for entry in data):
+        raise TrainingError(f"{out} lies inside the training data. Choose another folder.")
     if HEAD.holds(out):
         raise TrainingError(f"{out} already holds a head. Choose another folder, or remove it.")
     if out.exists() and not (out / WORK).is_dir() and (not out.is_dir() or any(out.iterdir())):
@@ -69,8 +71,11 @@ class Workspace:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise TrainingError(f"Another run is training into {out}.") from None
-            yield cls(folder)
-            shutil.rmtree(folder)
+            yield (workspace := cls(folder))
+            workspace.discard()
+
+    def discard(self) -> None:
+        shutil.rmtree(self._folder)
 
     def examples(self, index: int, make: Callable[[], Any]) -> Path | None:
         """The file of a session's examples, made unless an earlier run did. None if the session gives none."""

@@ -112,6 +112,8 @@ def run_layer(
     layer: Layer, cache: PagedCache, x: Hidden, plan: Plan, index: Int[Array, ""], *, backend: Backend, observe: Observe
 ) -> tuple[PagedCache, Hidden, Any]:
     q, k, v = layer.before_attention(x, plan.rotation)
+    # A mask hides a broken key but not a broken value, which would reach earlier tokens and forks as 0 * NaN.
+    k, v = jnp.where(jnp.isfinite(v), k, jnp.nan), jnp.where(jnp.isfinite(v), v, 0)
     page, works, observed = jax.tree.map(lambda field: field[index], (plan.page, plan.works, plan.observed))
     cache = cache._replace(pool=cache.pool.at[page, :, plan.row].set(jnp.stack([k, v], axis=2), mode="drop"))
     attended, log2_sums = paged_attention(q, cache.pool, cache.table, works, backend)
@@ -121,7 +123,7 @@ def run_layer(
 def _observe(policy: Policy, limits: Limits, q: Queries, sums: Array, cache: PagedCache, observed: Segments) -> Any:
     if isinstance(policy.statistic, AttentionReceived):
         rows = limits.table_width * limits.page_size
-        return attention_received(q, sums, cache.pool, cache.table, observed, rows, "sum").sum(axis=1)
+        return attention_received(q, sums, cache.pool, cache.table, observed, rows).sum(axis=1)
     return q if policy.statistic else None
 
 

@@ -1,8 +1,11 @@
 """A model's default head: the one that ships for it, or else one fitted at first start and then cached."""
 
+import hashlib
 import logging
+import shutil
 from pathlib import Path
 
+from intentkv_jax.cache.prefix import Tokens
 from intentkv_jax.chat import Chat
 from intentkv_jax.errors import ModelError
 from intentkv_jax.folders import cache_folder
@@ -25,11 +28,19 @@ SESSIONS, MAX_TOKENS = 12, 2048
 
 def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
     model = fingerprint(decoder)
-    cached = cache_folder() / "heads" / f"{model}-{RECIPE_VERSION}"
-    for folder in (SHIPPED / model, cached):
-        if HEAD.holds(folder):
-            return load_head(folder, POLICY, decoder)
-    logger.info("Fitting this model's retention head on generated sessions. It is kept in %s.", cached)
+    if HEAD.holds(SHIPPED / model):
+        return load_head(SHIPPED / model, POLICY, decoder)
+    if chat.markers is None:  # With no prune points, nothing is ever scored.
+        return Head(POLICY, "this one", model, initial_params(POLICY, decoder.config))
+    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, _session_tokens(chat, 0).tolist()))
+    cached = cache_folder() / "heads" / f"{model}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+    if cached.exists():
+        try:
+            return load_head(cached, POLICY, decoder)
+        except ModelError as error:
+            logger.warning("The cached head is unusable: %s", error)
+            shutil.rmtree(cached, ignore_errors=True)
+    logger.info("Fitting this model's retention head, once: minutes on a CPU. It is kept in %s.", cached)
     head = fit_on_generated_sessions(decoder, chat, backend)
     try:
         with new_folder(cached) as folder:
@@ -41,6 +52,12 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
     return head
 
 
+def _session_tokens(chat: Chat, seed: int) -> Tokens:
+    """Without the tools' schemas the tokens go to history, which is all that is learned from."""
+    session = generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6)
+    return chat.encode(Request(messages=session.messages))
+
+
 def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
     # Optax is slow to import, and most starts fit nothing.
     from intentkv_jax.heads.examples import make_examples
@@ -49,10 +66,8 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
 
     length = min(MAX_TOKENS, decoder.config.context_length)
     observer, sessions = Observer(decoder, length, backend), []
-    for seed in range(SESSIONS if chat.markers else 0):
-        session = generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6)
-        # Without the tools' schemas the tokens go to history, which is all that is learned from.
-        tokens = chat.encode(Request(messages=session.messages))[:length]
+    for seed in range(SESSIONS):
+        tokens = _session_tokens(chat, seed)[:length]
         if turns := find_layout(tokens, chat.markers).turns:
             tokens = tokens[: turns[-1].start]
         if examples := make_examples(observer, tokens, find_layout(tokens, chat.markers)):

@@ -23,22 +23,22 @@ class Examples(NamedTuple):
     future: Float[np.ndarray, "rows views"]
     """How many assistant tokens come after the prune point."""
     attention: Float[np.ndarray, "rows views heads"]
-    """The most attention that any of them pays to the row."""
+    """The Euclidean norm of the attention weights that they give the row."""
 
 
-def make_examples(observer: Observer, tokens: Tokens, layout: Layout) -> Examples | None:
+def make_examples(observer: Observer, tokens: Tokens, layout: Layout, most_rows: int = ROWS) -> Examples | None:
     """`tokens` end with a reply. None if the session has no history. The same session gives the same examples."""
     turns, rng = layout.turns, np.random.default_rng(len(tokens))
     history = np.arange(layout.system_end + MARGIN, turns[-1].start - MARGIN if turns else 0)
     if not len(history):
         return None
-    rows = np.sort(rng.permutation(history)[:ROWS])
+    rows = np.sort(rng.permutation(history)[:most_rows])
     seen = observer.observe(tokens, layout, rows)
     rule = np.stack([observer.rule(memory, layout, turn)[:, rows] for turn, memory in enumerate(seen.memories)])
 
     starts, ends = np.array([(turn.start, turn.end) for turn in turns]).T
     future = np.cumsum((np.append(starts[1:], len(tokens)) - ends)[::-1])[::-1]
-    attention = np.maximum.accumulate(seen.attention[::-1])[::-1]
+    attention = np.sqrt(np.cumsum(seen.attention[::-1], axis=0)[::-1])
     turn = rng.integers(np.searchsorted(starts, rows + MARGIN, side="right")[:, None], len(turns), (len(rows), VIEWS))
     row = np.arange(len(rows))[:, None]
     age = starts[turn] - rows[:, None]

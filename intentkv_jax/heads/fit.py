@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Float
 
+from intentkv_jax.errors import ModelError
 from intentkv_jax.heads import per_head
 from intentkv_jax.heads.examples import Examples
 
@@ -58,8 +59,11 @@ class Recipe[Session](ABC):
         losses = []
         for batch in self.batches(sessions, np.random.default_rng([self.seed, epoch])):
             params, state, loss = self._update(params, state, batch, self.rate(epoch))
-            losses.append(float(loss))
-        return Progress(epoch + 1, params, state), float(np.mean(losses))
+            losses.append(loss)
+            jax.block_until_ready(losses[-2:-1])  # The host prepares one batch ahead, and no more.
+        if not np.isfinite(mean := float(np.mean(jax.device_get(losses)))):
+            raise ModelError("The head's loss is not finite, because the model's states are not. Try a wider dtype.")
+        return Progress(epoch + 1, params, state), mean
 
     def validate(self, params: Any, sessions: Sequence[Session]) -> float:
         batches = self.batches(sessions, np.random.default_rng(self.seed))
@@ -67,26 +71,29 @@ class Recipe[Session](ABC):
 
 
 class PerHeadRecipe(Recipe[Examples]):
-    epochs = 6
+    epochs = 4
     seed = 0
-    optimizer = optax.adamw(3e-2, weight_decay=1e-2)
+    optimizer = optax.adamw(3e-2, weight_decay=0.1)
     BATCH = 256
-    BUFFER_BYTES = 2**32
+    BUFFER_BYTES = 2**31
     """Rows are shuffled among as many sessions as fit in this."""
-    POWER = 0.5
     FUTURE_UNIT = 256
 
     def rate(self, epoch: int) -> float:
-        return 1 - epoch / self.epochs
+        return (1 - epoch / self.epochs) ** 2
 
     def loss(self, params: Any, batch: Any) -> Float[Array, ""]:
+        """Poisson deviance, so that exp(score) is the expected attention.
+
+        A squared error of logarithms would give its geometric mean, and so miss rows that are seldom needed, but badly.
+        """
         inputs = jnp.asarray(batch.inputs, jnp.float32)
         terms = per_head.terms(params, jnp.arange(batch.rule.shape[2])[None, None], batch.rule, batch.age[..., None])
         # More replies to come mean more attention for every row alike. That ranks nothing, so it is taken out.
         remaining = params["future"] * jnp.log(batch.future[..., None] / self.FUTURE_UNIT)
         score = per_head.residual(params, inputs)[:, None] + sum(terms.values()) + remaining
-        predicted, actual = self.POWER * score, batch.attention**self.POWER
-        return jnp.mean(jnp.exp(predicted) - actual * predicted + jax.scipy.special.xlogy(actual, actual) - actual)
+        actual = batch.attention
+        return jnp.mean(jnp.exp(score) - actual * score + jax.scipy.special.xlogy(actual, actual) - actual)
 
     def batches(self, sessions: Sequence[Examples], rng: np.random.Generator) -> Iterator[Examples]:
         order = rng.permutation(len(sessions)).tolist()
@@ -94,12 +101,6 @@ class PerHeadRecipe(Recipe[Examples]):
             held = [sessions[order.pop()]]
             while order and sum(examples.inputs.nbytes for examples in held) < self.BUFFER_BYTES:
                 held.append(sessions[order.pop()])
-            buffer = jax.tree.map(lambda *parts: jnp.concatenate(parts), *held)
-            rows = rng.permutation(len(buffer.age))
-            for batch in np.resize(rows, (-(-len(rows) // self.BATCH), self.BATCH)):
-                yield _take(buffer, batch)
-
-
-@jax.jit
-def _take(buffer: Examples, rows: Array) -> Examples:
-    return jax.tree.map(lambda field: field[rows], buffer)
+            rows = [row for examples in held for row in zip(*examples, strict=True)]
+            for batch in np.resize(rng.permutation(len(rows)), (-(-len(rows) // self.BATCH), self.BATCH)):
+                yield Examples(*map(np.stack, zip(*(rows[index] for index in batch), strict=True)))

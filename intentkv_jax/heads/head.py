@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +26,12 @@ class Head:
     fingerprint: str
     params: Any
 
-    def __post_init__(self) -> None:
-        content = b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.params))
-        object.__setattr__(self, "_digest", hashlib.sha256(content).hexdigest())
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.params))).hexdigest()
 
     def __repr__(self) -> str:
-        return f"Head({vars(self)['_digest']})"
+        return f"Head({self.digest})"
 
 
 def fingerprint(decoder: Decoder) -> str:
@@ -48,7 +49,7 @@ def initial_params(policy: str, config: ModelConfig, seed: int = 0) -> Any:
 
 def save_head(head: Head, folder: Path) -> None:
     arrays = traverse_util.flatten_dict(jax.device_get(head.params), sep=".")
-    HEAD.write(folder, arrays, policy=head.policy, model=head.model, fingerprint=head.fingerprint)
+    HEAD.write(folder, arrays, policy=head.policy, model=head.model, fingerprint=head.fingerprint, digest=head.digest)
 
 
 def load_head(folder: Path, policy: str, decoder: Decoder) -> Head:

@@ -34,7 +34,7 @@ class Observation:
     """Each layer's input, normalised."""
     memories: list[Float[np.ndarray, "heads group dim"]]
     attention: Float[np.ndarray, "turns heads rows"]
-    """The most attention that a token of the turn's reply pays to the row."""
+    """The squared attention weights that the turn's reply gives the row, summed over its tokens and query heads."""
 
 
 class Observer:
@@ -58,7 +58,7 @@ class Observer:
         self._cache = cache._replace(table=jnp.minimum(jnp.arange(len(cache.table)) + 1, limits.pool_pages))
 
         def observe(q: Array, sums: Array, cache: PagedCache, observed: Segments) -> tuple[Array, Array]:
-            return q, attention_received(q, sums, cache.pool, cache.table, observed, length, "max")
+            return q, attention_received(q, sums, cache.pool, cache.table, observed, length, power=2)
 
         def conclude(_: Decoder, cache: PagedCache, asked: Any, plan: Plan, states: list, seen: list) -> Any:
             (queries, attention), (rows, lengths) = zip(*seen, strict=True), asked
@@ -74,7 +74,7 @@ class Observer:
             jit(partial(run_layer, backend=backend, observe=observe), donate_argnums=1),
             jit(conclude, donate_argnums=1),
         )
-        self._rule = jit(self._rule_scores)
+        self._rule = jit(self._rule_scores, static_argnames="columns")
 
     def observe(self, tokens: Tokens, layout: Layout, rows: Int[np.ndarray, " rows"]) -> Observation:
         """`rows` lie past the system span's pages. With none, the replies' attention is not measured."""
@@ -105,8 +105,8 @@ class Observer:
             for span, total in zip(spans, chunk_sums, strict=False):
                 if span % 2:
                     sums[span // 2] += total
-            for span, most in zip(spans[is_reply], received, strict=False):
-                attention[span // 2 - 1] = np.maximum(attention[span // 2 - 1], most)
+            for span, squares in zip(spans[is_reply], received, strict=False):
+                attention[span // 2 - 1] += squares
         self._previous = tokens
 
         memories, memory = [], None
@@ -117,19 +117,19 @@ class Observer:
 
     def rule(self, memory: np.ndarray, layout: Layout, turn: int) -> Float[np.ndarray, "heads positions"]:
         """The rule's attention at a prune point of the last session observed. It is 0 outside history."""
-        first = self._limits.columns(max(layout.system_end, SINK_ROWS))
-        return np.asarray(
-            self._rule(self._cache.pool, memory, first, layout.turns[turn].start // self._limits.page_size)
-        )
+        limits, length = self._limits, len(self._previous)
+        first, end = limits.columns(max(layout.system_end, SINK_ROWS)), layout.turns[turn].start // limits.page_size
+        columns = min(limits.columns(max(1 << length.bit_length(), 2048)), limits.max_columns)
+        return np.asarray(self._rule(self._cache.pool, memory, first, end, columns=columns))[:, :length]
 
     def mean_keys(self) -> Float[np.ndarray, "positions dim"]:
         """The last session's keys, as a mean over all heads."""
-        return np.asarray(_mean_keys(self._cache.pool, self._limits.heads))
+        return np.asarray(_mean_keys(self._cache.pool, self._limits.heads))[: len(self._previous)]
 
-    def _rule_scores(self, pool: Array, memory: Array, first: Array, end: Array) -> Array:
+    def _rule_scores(self, pool: Array, memory: Array, first: Array, end: Array, columns: int) -> Array:
         limits = self._limits
         # A block must begin with a live page, so each head is listed from its first candidate.
-        column = first + jnp.arange(limits.max_columns)[None]
+        column = first + jnp.arange(columns)[None]
         pages = jnp.where(column < end, 1 + jnp.arange(limits.heads)[:, None] * limits.max_columns + column, SENTINEL)
         pages = pages.reshape(-1, SCORE_BLOCK // limits.page_size)
         head = jnp.arange(len(pages)) // (len(pages) // limits.heads)

@@ -41,9 +41,10 @@ class Residual(nn.Module):
             logits = jnp.einsum("hd,nhd->hn", query, k) * query.shape[1] ** -0.5
             return jnp.einsum("hn,nhd->hd", jax.nn.softmax(logits, where=features.in_input[None]), v)
 
+        # In blocks that the gradient computes again, so that no attention matrix is ever whole.
         context = jnp.zeros_like(q)
         if self.cross_attention:
-            context = jax.lax.map(read, q, batch_size=CANDIDATES_AT_ONCE)  # Equation 6.
+            context = jax.lax.map(jax.checkpoint(read), q, batch_size=CANDIDATES_AT_ONCE)  # Equation 6.
         hidden = nn.Dense(HIDDEN, name="hidden")(jnp.concatenate([phi, context.reshape(len(q), -1)], axis=1))
         correction = nn.Dense(1, kernel_init=nn.initializers.zeros, name="output")(nn.gelu(hidden, approximate=False))
         alpha = jnp.clip(self.param("alpha", nn.initializers.ones, ()), -ALPHA_LIMIT, ALPHA_LIMIT)

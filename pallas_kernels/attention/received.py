@@ -1,7 +1,5 @@
 """A second pass over attention, for how much of it each key receives. It runs in XLA on every platform."""
 
-from typing import Literal
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -21,9 +19,9 @@ def attention_received(
     table: Int[Array, " entries"],
     segments: Segments,
     max_rows: int,
-    reduce: Literal["sum", "max"],
+    power: int = 1,
 ) -> Float[Array, "segments kv_heads max_rows"]:
-    """For each segment and live row, the sum or the maximum of the weights that the segment's queries give it.
+    """For each segment and live row, the sum of the weights that the segment's queries give it, each to `power`.
 
     `log2_sums` comes from `paged_attention`, so the segments may leave out leading tokens and leading pages.
     """
@@ -51,7 +49,7 @@ def attention_received(
                 weights = weights.reshape(kv_heads, -1, KEYS)
                 at = (index, 0, block * KEYS)
                 old = lax.dynamic_slice(out, at, (1, kv_heads, KEYS))[0]
-                new = jnp.maximum(old, weights.max(axis=1)) if reduce == "max" else old + weights.sum(axis=1)
+                new = old + (weights**power).sum(axis=1)
                 return lax.dynamic_update_slice(out, new[None], at)
 
             return lax.fori_loop(0, last_seen.max() // KEYS + 1, run_block, out)

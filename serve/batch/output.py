@@ -19,6 +19,7 @@ from serve.batch.errors import BatchError
 from serve.batch.source import Line
 
 FORMAT = 1
+RETRY = " Then delete this record, or the line will count as done."
 # All other settings are taken to change the answers, so that a new one is guarded by default.
 SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache")
 
@@ -27,6 +28,8 @@ def make_stamp(input_digest: str, model: str, settings: Settings) -> dict[str, A
     """What two runs must share for one to finish the other's work."""
     name = str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
     chosen = {key: value for key, value in asdict(settings).items() if value is not None}
+    if settings.head and (manifest := Path(settings.head).expanduser() / "head.json").is_file():
+        chosen["head"] = hashlib.sha256(manifest.read_bytes()).hexdigest()[:32]  # It holds the weights' digest.
     return {"format": FORMAT, "input": input_digest[:32], "model": name} | {
         key: value for key, value in chosen.items() if key not in SPEED_SETTINGS
     }
@@ -62,7 +65,7 @@ class Output:
         if isinstance(result, RequestError):
             record["error"] = {
                 "code": result.code,
-                "message": str(result),
+                "message": str(result) + RETRY * (result.code == "kv_memory_exceeded"),
                 "param": result.param,
                 "line": line.number,
             }

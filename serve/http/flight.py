@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
@@ -67,7 +67,7 @@ class Flight:
                 index, delta = self._deltas.popleft()
                 waiting[index].append(delta)
             if waiting:
-                yield {index: _join(deltas) for index, deltas in waiting.items()}
+                yield {index: Delta.join(deltas) for index, deltas in waiting.items()}
             timer = self._loop.call_later(pause(), self._listen)
 
     def _finished(self) -> bool:
@@ -94,14 +94,3 @@ class Flight:
     def _wake(self, _: object = None) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
             self._loop.call_soon_threadsafe(self._news.set)
-
-
-def _join(deltas: Sequence[Delta]) -> Delta:
-    return Delta(
-        content="".join(delta.content for delta in deltas),
-        reasoning="".join(delta.reasoning for delta in deltas),
-        tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
-        token_ids=tuple(token for delta in deltas for token in delta.token_ids),
-        logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
-        reply=deltas[-1].reply,
-    )

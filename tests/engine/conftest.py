@@ -3,8 +3,9 @@ import uuid
 import pytest
 
 from intentkv_jax import Engine
+from intentkv_jax.policies.paper import Paper
 from intentkv_jax.scheduling.sessions import Sessions
-from tests.engine.support import SMALL, Seeded
+from tests.engine.support import SMALL, Seeded, head_of
 from tests.tiny import write_tiny_model
 
 
@@ -37,9 +38,9 @@ def engine(tiny):
         yield engine
 
 
-@pytest.fixture(params=["intentkv", "paper-rule", "streaming", "snapkv", "h2o", Seeded()], ids=str)
-def policy(request):
-    return request.param
+@pytest.fixture(params=["intentkv", "paper", "paper-rule", "streaming", "snapkv", "h2o", Seeded()], ids=str)
+def policy(request, tiny):
+    return Paper(head_of(tiny, "paper", noise=0.1)) if request.param == "paper" else request.param
 
 
 @pytest.fixture

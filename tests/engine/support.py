@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from intentkv_jax.heads.head import Head, initial_params
+from intentkv_jax.model import read_config
 from intentkv_jax.policies import Policy
 
 SMALL = {"max_step_tokens": 32, "max_sequences": 4, "max_model_len": 2048, "kv_memory": 2**23}
@@ -25,6 +27,12 @@ class Seeded(Policy):
         offset = jax.random.permutation(second, heads) * 0.4
         head = candidates.head[:, None]
         return noise[head, candidates.logical] + offset[head]
+
+
+def head_of(tiny, policy, noise=0.0):
+    rng, params = np.random.default_rng(0), initial_params(policy, read_config(tiny))
+    params = jax.tree.map(lambda leaf: np.float32(leaf + noise * rng.normal(size=leaf.shape)), params)
+    return Head(policy, "tiny", "", jax.device_put(params))
 
 
 def text(rng, length):

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from intentkv_jax import Engine, EngineStoppedError, Request, RequestError, SettingsError
+from intentkv_jax.device.runner import Runner
 from intentkv_jax.model import convert
 from tests.engine.support import SMALL, assert_pages_add_up, assert_same_reply, inside, session
 from tests.tiny import write_tiny_model
@@ -148,6 +149,28 @@ def test_a_request_whose_logits_are_nan_fails_alone(start, engine, tmp_path):
     with pytest.raises(RequestError, match="not finite"):
         bad.result()
     assert_same_reply(good.result(), engine.generate(session(4), max_tokens=1, logprobs=0))
+    with pytest.raises(RequestError, match="not finite"):
+        broken.generate("The quick brown fox jumps. Z")
+    fork = broken.generate("The quick brown fox jumps. And then", max_tokens=1, logprobs=0)
+    assert fork.usage.cached_tokens
+    assert_same_reply(fork, engine.generate("The quick brown fox jumps. And then", max_tokens=1, logprobs=0))
+
+
+def test_only_sessions_with_one_system_span_read_it_together(engine, salt, monkeypatch):
+    shared, pack = set(), Runner._pack
+
+    def watch(*args):
+        batch = pack(*args)
+        shared.update(batch.chunks[5].tolist())
+        return batch
+
+    monkeypatch.setattr(Runner, "_pack", watch)
+    options = {"max_tokens": 20, "logprobs": 0, "ignore_eos": True}
+    prompts = [session(3, seed, system="AB"[seed % 2] * 50) for seed in range(4)]
+    together = engine.generate_many(prompts, cache_salt=salt, **options)
+    assert shared == {0, 3}
+    for prompt, reply in zip(prompts, together, strict=True):
+        assert_same_reply(reply, engine.generate(prompt, cache_salt=salt, **options))
 
 
 def test_a_failed_step_fails_every_request(start):

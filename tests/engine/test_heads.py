@@ -1,5 +1,7 @@
 """Heads: what they learn from, how they are stored, and the fit at first start."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ import pytest
 from intentkv_jax import ModelError
 from intentkv_jax.chat import Chat
 from intentkv_jax.heads import default
+from intentkv_jax.heads.examples import Examples
+from intentkv_jax.heads.fit import PerHeadRecipe
 from intentkv_jax.heads.head import Head, fingerprint, initial_params, load_head, save_head
 from intentkv_jax.heads.observer import Observer
 from intentkv_jax.model import find_model
@@ -29,9 +33,9 @@ def test_the_observer_sees_what_transformers_computes(tiny, page_size):
     _, queries, keys = masked_pass(tiny, tokens)
     weights, turn = attention(queries, keys), layout.turns[8]
     np.testing.assert_allclose(seen.inputs, layer_inputs(tiny, tokens)[rows], atol=5e-3)
-    np.testing.assert_allclose(observer.mean_keys()[: len(tokens)], keys.mean(axis=(0, 1)), atol=1e-3)
+    np.testing.assert_allclose(observer.mean_keys(), keys.mean(axis=(0, 1)), atol=1e-3)
     reply = weights[:, :, turn.end : layout.turns[9].start, rows]
-    np.testing.assert_allclose(seen.attention[8], reply.max(axis=(1, 2)), atol=1e-3)
+    np.testing.assert_allclose(seen.attention[8], (reply**2).sum(axis=(1, 2)), atol=1e-3)
 
     first = queries[:, :, layout.turns[0].start : layout.turns[0].end].mean(axis=2).reshape(4, 2, -1)
     np.testing.assert_allclose(seen.memories[0], first / np.linalg.norm(first, axis=-1, keepdims=True), atol=1e-3)
@@ -68,6 +72,23 @@ def test_the_first_start_fit_is_deterministic_and_cached(start, tmp_path, monkey
     heads.append(start(policy="intentkv").policy.head)
     assert len({repr(head) for head in heads}) == 1
     assert all(np.any(leaf) for leaf in jax.tree.leaves(heads[0].params))
+
+
+def test_a_damaged_cached_head_is_fitted_again(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(default, "SESSIONS", 2)
+    monkeypatch.setattr(default, "cache_folder", lambda: tmp_path)
+    head = start(policy="intentkv").policy.head
+    shutil.rmtree(weights := next(tmp_path.glob("heads/*/weights")))
+    assert start(policy="intentkv").policy.head.digest == head.digest
+    assert weights.is_dir()
+
+
+def test_no_head_is_fitted_to_states_that_are_not_finite(tiny):
+    params, rows = initial_params("intentkv", load(tiny).config), np.ones((9, 4), np.float32)
+    inputs, heads = np.full((9, *params["linear"].shape[:2]), np.nan, np.float16), np.ones((9, 4, 4), np.float32)
+    recipe = PerHeadRecipe()
+    with pytest.raises(ModelError, match="not finite"):
+        recipe.run_epoch(recipe.begin(params), [Examples(inputs, heads, rows, rows, heads)])
 
 
 def test_the_demo_model_ships_with_a_head(monkeypatch, tmp_path):

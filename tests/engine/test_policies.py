@@ -1,7 +1,5 @@
 """What each policy keeps, against its definition written out in NumPy."""
 
-from itertools import pairwise
-
 import jax
 import numpy as np
 import pytest
@@ -10,21 +8,14 @@ from scipy.special import erf, softmax
 
 from intentkv_jax import RequestError, SettingsError
 from intentkv_jax.heads.head import Head, initial_params
-from intentkv_jax.model import read_config
 from intentkv_jax.policies import intentkv, selection
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.scheduling.sessions import Sessions
 from tests.engine.oracle import attention, layer_inputs, masked_pass
-from tests.engine.support import session
+from tests.engine.support import head_of, session
 
 BUDGET, HEADS = 128, 4
-
-
-def head_of(tiny, policy, noise=0.0):
-    rng, params = np.random.default_rng(0), initial_params(policy, read_config(tiny))
-    params = jax.tree.map(lambda leaf: np.float32(leaf + noise * rng.normal(size=leaf.shape)), params)
-    return Head(policy, "tiny", "", jax.device_put(params))
 
 
 class Run:
@@ -135,16 +126,17 @@ def test_intentkv_adds_its_terms_and_protects_the_newest_rows_and_the_task(start
 
 def test_an_automatic_budget_keeps_what_scores_as_needed(start, tiny, pruned, monkeypatch):
     monkeypatch.setattr(selection, "AUTO_BUDGET", (32, 256))
-    kept = []
-    for bias in (-30.0, -6.5, 30.0):
-        head = head_of(tiny, "intentkv", noise=0.5)
-        head = Head("intentkv", "tiny", "", head.params | {"bias": head.params["bias"] + 5 + bias})
+    trained = head_of(tiny, "intentkv", noise=0.5).params
+
+    def kept(shift):
+        head = Head("intentkv", "tiny", "", trained | {"bias": trained["bias"] + shift})
         run = Run(tiny, start(policy=IntentKV(head), budget="auto"), pruned, monkeypatch)
         end, (*_, scores) = max(run.scores.items())
-        history = pruned[end][:, -(-run.system_end // 16) : run.inputs[end] // 16]
-        kept.append(np.count_nonzero(history))
-        assert kept[-1] == np.clip(np.count_nonzero(scores > 0), 2 * HEADS, 16 * HEADS)
-    assert all(less < more for less, more in pairwise(kept))
+        return np.count_nonzero(pruned[end][:, -(-run.system_end // 16) : run.inputs[end] // 16]), scores
+
+    (least, _), (most, scores) = kept(-30.0), kept(30.0)
+    between, scores = kept(30.0 - float(np.sort(scores)[-8 * HEADS]))
+    assert 2 * HEADS == least < between == np.count_nonzero(scores > 0) < most == 16 * HEADS
 
 
 def test_an_automatic_budget_needs_a_calibrated_policy(start, engine):

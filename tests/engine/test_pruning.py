@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.scheduling.sessions import Sessions
 from tests.engine.oracle import assert_matches, masked_pass, paper_rule
-from tests.engine.support import Seeded, assert_same_reply, inside, prompts_of, session
+from tests.engine.support import Seeded, assert_same_reply, head_of, inside, prompts_of, session
 from tests.kernels.backends import KERNELS
 from tests.tiny import write_tiny_model
 
@@ -108,7 +109,8 @@ def test_nan_in_the_pool_does_not_reach_the_output(start):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_whole_engine_through_each_set_of_kernels(start, tmp_path, pruned, kernels):
     folder = write_tiny_model(tmp_path, head_dim=128, num_hidden_layers=1)
-    engine = start(folder, kernels=kernels, dtype="bfloat16", budget=16, max_sequences=1, max_model_len=256)
+    settings = {"dtype": "bfloat16", "budget": 16, "max_sequences": 1, "max_model_len": 256}
+    engine = start(folder, kernels=kernels, policy=IntentKV(head_of(folder, "intentkv", noise=0.5)), **settings)
     assert all(kernels in path for path in engine.kernels.values())
     messages = [{"role": role, "content": "abcdefghijklmnopqrstuvwx"} for role in ("user", "assistant", "user")]
     engine.generate(messages[:1], max_tokens=1)

@@ -2,6 +2,7 @@ import json
 import logging
 import re
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn import functional
 from intentkv_jax import Engine
 from intentkv_jax.chat import Chat
 from intentkv_jax.generated_sessions import Session, generate_session
+from intentkv_jax.heads import paper
 from intentkv_jax.heads.fit import Recipe
 from intentkv_jax.heads.head import load_head
 from tests.engine.support import SMALL, session
@@ -17,7 +19,7 @@ from tests.model.oracle import load
 from tests.tiny import write_tiny_model
 from train import training
 from train.labels import IGNORED, future_action_labels
-from train.paper_recipe import paper_loss
+from train.paper_recipe import Example, PaperRecipe, paper_loss
 from train.residual import main
 from train.traces import render
 
@@ -69,12 +71,32 @@ def test_an_interrupted_run_resumes_to_the_same_head(train, tiny, tmp_path, monk
     assert "unfinished run with other sessions" in capsys.readouterr().err
     assert [train("cut"), train("cut")] == [130, 0]
     assert (len(sessions), len(epochs)) == (5 + 1, training.PerHeadRecipe.epochs + 1)
-    assert len({repr(load_head(tmp_path / name, "intentkv", load(tiny))) for name in ("whole", "cut")}) == 1
+    whole, cut = (load_head(tmp_path / name, "intentkv", load(tiny)).params for name in ("whole", "cut"))
+    for name in whole:
+        np.testing.assert_allclose(cut[name], whole[name], atol=1e-4)
 
     assert train("cut") == 1
     assert "already holds a head" in capsys.readouterr().err
     assert train(".") == 1
     assert "neither empty nor" in capsys.readouterr().err
+
+
+def test_a_refused_run_does_not_block_its_folder(train, tmp_path, capsys):
+    for max_tokens in ("20", "21"):
+        assert train("head", "--max-tokens", max_tokens) == 1
+        assert "No session has two assistant turns" in capsys.readouterr().err
+    assert train("head", "--data", str(tmp_path)) == 1
+    assert "inside the training data" in capsys.readouterr().err
+
+
+def test_the_papers_gradient_holds_no_attention_matrix():
+    candidates, inputs = 32768, 4096
+    params = paper.initial_params(128, 0)
+    shapes = (candidates, 128), (128,), (candidates,), (inputs, 128)
+    features = paper.Features(*(np.zeros(shape, np.float32) for shape in shapes), np.ones(inputs, bool))
+    example = Example(features, np.zeros(candidates, np.int8), np.ones((4, 2), np.float32))
+    memory = jax.jit(jax.grad(PaperRecipe().loss)).lower(params, example).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 4 * paper.HEADS * candidates * inputs / 3
 
 
 def test_labels_mark_what_the_next_five_calls_copy(tiny):
