@@ -40,6 +40,8 @@ def gpu_parts(data: Path | None, short: bool) -> Iterator[Part]:
 
 def cpu_parts(data: Path | None, short: bool) -> Iterator[Part]:
     yield "session_length", ["session_length", "--shape", "small"]
+    yield "host", ["host"]
+    yield "http", ["http_overhead", "--shape", "small", "--sessions", 16, "--input", 200, "--output", 100]
     runners = ["intentkv", "transformers", *["llama.cpp"] * bool(shutil.which("llama-server"))]
     for runner in runners if data else ():
         support = ["--traces", f"{data}/test/tau_retail.jsonl", "--turns", 3 if short else 100]

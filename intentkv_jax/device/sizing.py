@@ -12,6 +12,8 @@ from intentkv_jax.model import ModelConfig
 from intentkv_jax.scheduling.limits import Limits
 from intentkv_jax.settings import Settings
 
+CPU_STEPS = (1, 8, 32, 128, 256)
+ACCELERATOR_STEPS = (1, 16, 64, 128, 256, 384, 512, 1024, 2048)
 MAX_TABLE_ENTRIES = 2**28
 WORKSPACE = 3 * 2**30
 """Accelerator memory left for a step's activations, its logits and scoring."""
@@ -47,7 +49,7 @@ def choose_limits(settings: Settings, config: ModelConfig, dtype: DTypeLike) -> 
     seat_entries = heads * -(-length // page_size)
 
     most_seats = max(MAX_TABLE_ENTRIES // seat_entries, 1)
-    sizes = (1, 8, 32, 128, 256) if on_cpu else (1, 16, 64, 128, 256, 384, 512, 1024, 2048)
+    sizes = CPU_STEPS if on_cpu else ACCELERATOR_STEPS
     largest = settings.max_step_tokens or sizes[-1]
     seats = settings.max_sequences or min(16 if on_cpu else 128, most_seats, max(largest // 2, 1))
     if seats > most_seats:
