@@ -26,7 +26,7 @@ class Worker:
         self._jobs: queue.SimpleQueue[tuple[Callable[[Core], object], Future | None] | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._reason: str | None = None
-        self.stopped: Future[Exception | None] = Future()
+        self.stopped: Future[BaseException | None] = Future()
         self.stopped.set_running_or_notify_cancel()  # So that nobody can cancel it.
         self._thread = threading.Thread(target=self._run, args=(core,), name="intentkv", daemon=True)
         self._thread.start()

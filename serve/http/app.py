@@ -67,6 +67,6 @@ async def _wrong_method(request: Request, error: Any) -> Response:
     return response
 
 
-def _log_stop(stopped: Future[Exception | None]) -> None:
+def _log_stop(stopped: Future[BaseException | None]) -> None:
     if error := stopped.result():
         log_failure("The engine has stopped, and the server needs a restart. A step failed", error)

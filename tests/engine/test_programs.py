@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.random_qwen import QWEN3_8B
+from benchmarks.shapes import QWEN3_8B
 from intentkv_jax.core import Core
 from intentkv_jax.heads.head import Head, initial_params
 from intentkv_jax.model import Decoder, ModelConfig
@@ -77,7 +77,7 @@ def test_the_step_lowers_at_qwen3_8b_shape(backend):
         pool_pages=6_700_000,
         max_model_len=65536,
         max_sequences=128,
-        step_sizes=(512,),
+        step_sizes=(1, 512),
         mixed_step=256,
     )
     cores, config = [], ModelConfig.from_dict(QWEN3_8B, yarn_factor=4)

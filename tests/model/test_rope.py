@@ -77,12 +77,12 @@ def test_a_factor_of_four_gives_qwens_documented_context(data, name):
 
 
 def test_a_bfloat16_model_rotates_by_float32_angles():
-    def first_keys(kept, layer, q, k, v):
-        return q, k if layer == 0 else kept
+    def first_keys(positions):
+        return decoder.layers[0].before_attention(*decoder.embed(jnp.zeros_like(positions), positions))[1]
 
     decoder = Decoder.random(config_with(), jnp.bfloat16, 0)
     positions = np.array([0, 4000, 4001, 32_767, 131_071])
-    _, keys = jax.jit(lambda at: decoder(jnp.zeros_like(at), at, first_keys, None))(positions)
+    keys = jax.jit(first_keys)(positions)
     pairs = np.asarray(keys[..., :8], np.float64) + 1j * np.asarray(keys[..., 8:], np.float64)
     angles = positions[:, None, None] * 10_000.0 ** -(np.arange(8) / 8)
     np.testing.assert_allclose(pairs, pairs[0] * np.exp(1j * angles), rtol=0.01)

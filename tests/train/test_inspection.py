@@ -119,7 +119,7 @@ def test_the_command_shows_eviction(traces, tmp_path, capsys):
         ("traces.jsonl", 1, "same file as the input"),
         ("link.html", 1, "same file as the input"),
         ("absent/page.html", 1, "does not exist"),
-        (".", 1, "must be a file"),
+        (".", 1, "must be a regular file"),
         ("page.html", 0, "no assistant message"),
         ("page.html", 2, "numbered 0 to 1"),
         ("page.html", -1, "at least 0"),
