@@ -61,7 +61,7 @@ def main() -> None:
     ):
         asyncio.run(research.measure(engine, 4096, seconds=3, short=True))  # This traces the programs.
         for budget in (8192, 2048):
-            result = asyncio.run(research.measure(engine, budget, seconds=5, short=False))
+            result = asyncio.run(research.measure(engine, budget, seconds=8, short=True))
             print(json.dumps({name: result[name] for name in ("budget", "sessions", "step_ms")}), flush=True)
 
 
