@@ -18,9 +18,10 @@ type Value = Float[np.ndarray, "..."]
 
 
 def _add(a: Value, b: Value) -> Value:
-    """Sums by position grow with the session, so `a` may be the shorter."""
-    total = b.copy()
-    total[: len(a)] += a
+    """Sums by position end in zeros, as far as their session had pages. A fork's can be shorter than the one before."""
+    shorter, longer = sorted((a, b), key=len)
+    total = longer.copy()
+    total[: len(shorter)] += shorter
     return total
 
 

@@ -142,3 +142,13 @@ def test_replaying_tau_retail_reuses_what_each_prompt_shares_with_the_last(start
             previous = tokens
     assert engine.stats().evicted_pages > 0
     assert 0.95 <= cached / shared <= 1.01
+
+
+def test_a_short_fork_of_a_long_input_equals_a_cold_request(start, policy):
+    engine, (system, _, *rest) = start(policy=policy), session(4)
+    options = {"max_tokens": 2, "logprobs": 0}
+    for shared in (26, 58):  # Just past the end of a prefill chunk.
+        long, short = ([system, {"role": "user", "content": "a" * shared + end}, *rest] for end in ("b" * 200, ""))
+        engine.generate(long, cache_salt=f"warm {shared}", **options)
+        warm = engine.generate(short, cache_salt=f"warm {shared}", **options)
+        assert_same_reply(warm, engine.generate(short, cache_salt=f"cold {shared}", **options))
