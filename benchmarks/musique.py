@@ -133,10 +133,10 @@ def run(args: argparse.Namespace) -> None:
         unaided = unaided or scores
         # Questions differ far more than policies do, so only a paired difference has a useful interval.
         row["f1_gain"], row["f1_gain_interval"] = estimate([a - b for a, b in zip(scores, unaided, strict=True)])
-        if rows:
-            answers = zip(row["answers"], [*rows, row][1]["answers"], strict=True)
-            row["agreement"], row["agreement_interval"] = estimate([ours == full for ours, full in answers])
-        rows.append({"agreement": None, **row, "model": args.model})
+        rows.append(row := {"agreement": None, **row, "model": args.model})
+        if len(rows) > 1:  # The second row is the full cache's.
+            answers = zip(row["answers"], rows[1]["answers"], strict=True)
+            row["agreement"], row["agreement_interval"] = estimate([ours == theirs for ours, theirs in answers])
         if args.json:
             write_json(args.json, rows)
     print(table(rows, COLUMNS, intervals=("f1", "f1_gain")))

@@ -16,6 +16,7 @@ from intentkv_jax.errors import IntentKVError
 from intentkv_jax.heads.fit import Progress
 from intentkv_jax.heads.head import HEAD
 from intentkv_jax.stored import Format, new_folder, read_arrays, read_json
+from train.files import replacing
 
 WORK = "unfinished"
 EPOCH = Format("epoch.json", version=1, remedy="train into another folder")
@@ -81,11 +82,10 @@ class Workspace:
         """The file of a session's examples, made unless an earlier run did. None if the session gives none."""
         path = self._folder / f"session-{index}.npz"
         if not path.exists():
-            examples, draft = make(), self._folder / "draft"
-            with draft.open("wb") as file:
+            examples = make()
+            with replacing(path) as file:
                 if examples:
                     np.savez(file, **examples._asdict())
-            draft.replace(path)
         return path if path.stat().st_size else None
 
     def save(self, progress: Progress) -> None:

@@ -107,14 +107,13 @@ class Runner:
         count = min(size, self._limits.max_sequences)
         tokens, table = np.zeros(size, np.int32), np.zeros((6, count), np.int32)
         evicted = np.zeros((count, self._limits.heads), np.int32)
-        at, system = 0, None
+        at, held_system = 0, None
         for index, (seat, start, end, observed_from, _) in enumerate(chunks):
             sequence, length = seat.sequence, end - start
             tokens[at : at + length] = sequence.tokens[start:end] if start < sequence.length else SAMPLED
-            previous, system = system, sequence.system if start >= sequence.system.position else None
-            shared = (
-                system.position // self._limits.page_size if system and previous and system.key == previous.key else 0
-            )
+            system, is_past = sequence.system, start >= sequence.system.position
+            shared = system.position // self._limits.page_size if is_past and system.key == held_system else 0
+            held_system = system.key if is_past else None
             table[:, index] = seat.index, start, length, observed_from, sequence.fixed_columns, shared
             evicted[index] = seat.slots.tail_start - seat.slots.counts
             at += length
