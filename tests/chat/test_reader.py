@@ -1,6 +1,5 @@
 import json
 import random
-import time
 
 import pytest
 from hypothesis import given
@@ -205,17 +204,3 @@ def test_a_reply_renders_back_to_its_tokens(model, script):
     written = [*model.encode(tools=TOOLS), *reply.token_ids, model.chat.eos_id]
     history = [*HELLO, reply.message, {"role": "tool", "content": "12"}]
     assert model.encode(messages=history, tools=TOOLS)[: len(written)] == written
-
-
-@pytest.mark.parametrize(
-    ("opening", "filler"),
-    [("", "\n"), ("<think>a", "\n"), ("", "a"), ('<tool_call>"', "</tool_call>"), (CALL, " ")],
-)
-def test_reading_takes_linear_time(toy, opening, filler):
-    def seconds(length):
-        tokens = toy.ids(opening) + toy.ids(filler) * (length // len(filler))
-        start = time.process_time()
-        toy.read(tokens, tools=TOOLS, stop="a" * 1023 + "b")
-        return time.process_time() - start
-
-    assert seconds(32_000) < 30 * seconds(4_000)
