@@ -9,13 +9,13 @@ from typing import Any
 
 from intentkv_jax.errors import IntentKVError, RequestError
 from intentkv_jax.settings import Settings
-from serve.batch.errors import BatchError
+from serve.batch.errors import BatchError, writing
 from serve.batch.output import Output, make_stamp
 from serve.batch.report import describe_engine, make_report, summarize
 from serve.batch.runner import run_lines
 from serve.batch.source import Entry, Line, Source
 from serve.options import add_engine_flags, load_engine, settings_from
-from train.files import check_outputs
+from train.files import check_outputs, replacing
 from train.progress import progress
 
 log = logging.getLogger("intentkv")
@@ -59,7 +59,8 @@ def run(args: argparse.Namespace) -> int:
     print(summarize(report))
     # A run with nothing to do keeps the figures of the run that did the work.
     if args.report and (pending or not args.report.exists()):
-        args.report.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
+        with writing(args.report), replacing(args.report) as file:
+            file.write(json.dumps(report, indent=2).encode() + b"\n")
     return 0 if output.answered else 1
 
 

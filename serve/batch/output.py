@@ -8,6 +8,7 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 from dataclasses import asdict
 from io import FileIO
 from pathlib import Path
@@ -15,21 +16,31 @@ from typing import Any
 
 from intentkv_jax.errors import RequestError
 from intentkv_jax.settings import Settings
-from serve.batch.errors import BatchError
+from serve.batch.errors import BatchError, writing
 from serve.batch.source import Line
+from serve.batch.weights import digest_model
+from train.files import replacing
 
 FORMAT = 1
-RETRY = " Then delete this record, or the line will count as done."
+RETRIED = "kv_memory_exceeded"
+"""The error that depends on a setting which may differ between runs."""
 # All other settings are taken to change the answers, so that a new one is guarded by default.
-SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache")
+SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache", "tensor_parallel_size")
+
+
+def locate_model(model: str) -> str:
+    """A folder's absolute path, or else the name as it was given."""
+    return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
 
 
 def make_stamp(input_digest: str, model: str, settings: Settings) -> dict[str, Any]:
     """What two runs must share for one to finish the other's work."""
-    name = str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
+    name = locate_model(model)
     chosen = {key: value for key, value in asdict(settings).items() if value is not None}
     if settings.head and (manifest := Path(settings.head).expanduser() / "head.json").is_file():
         chosen["head"] = hashlib.sha256(manifest.read_bytes()).hexdigest()[:32]  # It holds the weights' digest.
+    if Path(name).is_dir():
+        chosen["weights"] = digest_model(Path(name))
     return {"format": FORMAT, "input": input_digest[:32], "model": name} | {
         key: value for key, value in chosen.items() if key not in SPEED_SETTINGS
     }
@@ -41,7 +52,10 @@ class Output:
         self.path = path
         self._file = file
         self._stamp = stamp
-        self._id_prefix = f"batch_req_{hashlib.sha256(json.dumps(stamp).encode()).hexdigest()[:16]}_"
+        # A run that cannot see the model's folder has no digest of it, and must still know its own cut record.
+        shared = {key: value for key, value in stamp.items() if key != "weights"}
+        self._id_prefix = f"batch_req_{hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:16]}_"
+        self._retried: set[int] = set()
         self._size = 0
         self.done: set[int] = set()
         """The input lines that earlier runs recorded."""
@@ -50,8 +64,11 @@ class Output:
         self.first_error: dict[str, Any] | None = None
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            ours = os.path.samestat(os.fstat(file.fileno()), path.stat())
         except BlockingIOError:
-            raise BatchError(f"Another run is writing {path}.") from None
+            ours = False
+        if not ours:
+            raise BatchError(f"Another run is writing {path}.")
         self._resume()
 
     def write(self, line: Line, result: dict[str, Any] | RequestError) -> None:
@@ -65,7 +82,7 @@ class Output:
         if isinstance(result, RequestError):
             record["error"] = {
                 "code": result.code,
-                "message": str(result) + RETRY * (result.code == "kv_memory_exceeded"),
+                "message": str(result),
                 "param": result.param,
                 "line": line.number,
             }
@@ -73,18 +90,35 @@ class Output:
             record["response"] = {"status_code": 200, "request_id": record_id, "body": result}
         record["intentkv"] = {"line": line.number} | self._stamp
         data = json.dumps(record).encode() + b"\n"
-        try:
-            written = 0
-            while written < len(data):
-                written += self._file.write(data[written:])
-        except OSError as error:
-            self._file.truncate(self._size)
-            raise BatchError(f"Cannot write {self.path}: {error.strerror}.") from error
+        with writing(self.path):
+            if self._retried:
+                self._drop_retried()
+            try:
+                written = 0
+                while written < len(data):
+                    written += self._file.write(data[written:])
+            except OSError:
+                self._file.truncate(self._size)
+                raise
         self._size += len(data)
         self._count(record)
 
     def sync(self) -> None:
-        os.fsync(self._file.fileno())
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def _drop_retried(self) -> None:
+        """Carry on in a copy, which is locked before it takes the output's name."""
+        with replacing(self.path) as copy, open(self._file.fileno(), "rb", closefd=False) as reader:
+            fcntl.flock(copy, fcntl.LOCK_EX)
+            shutil.copymode(self.path, copy.name)
+            reader.seek(0)
+            copy.writelines(raw for number, raw in enumerate(reader, 1) if number not in self._retried)
+            copy.flush()
+            os.fsync(copy.fileno())
+            self._size = copy.tell()
+            os.dup2(copy.fileno(), self._file.fileno(), inheritable=False)
+        self._retried.clear()
 
     def _count(self, record: dict[str, Any]) -> None:
         if record["error"] is None:
@@ -121,18 +155,22 @@ class Output:
                 self._check_stamp(stamp)
                 if line in self.done:
                     raise self._refusal(f"answers input line {line} twice")
-                self.done.add(line)
-                self._count(record)
+                if record["error"] and record["error"].get("code") == RETRIED:
+                    self._retried.add(number)
+                else:
+                    self.done.add(line)
+                    self._count(record)
             case _:
                 raise self._refusal(f"holds something other than this run's output at line {number}")
 
     def _check_stamp(self, stamp: dict[Any, Any]) -> None:
         if stamp.get("input") != self._stamp["input"]:
             raise self._refusal("answers another input")
+        unknown = {"weights"} - (stamp.keys() & self._stamp.keys())
         if changes := [
             f"{name} was {stamp.get(name, 'unset')}, now {self._stamp.get(name, 'unset')}"
             for name in self._stamp | stamp
-            if stamp.get(name) != self._stamp.get(name)
+            if name not in unknown and stamp.get(name) != self._stamp.get(name)
         ]:
             raise self._refusal(f"was written with other settings ({'; '.join(changes)})")
 

@@ -1,16 +1,16 @@
-import errno
 import fcntl
-import io
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 
-from intentkv_jax.errors import EngineStoppedError, ModelError
+from intentkv_jax.errors import EngineStoppedError, ModelError, RequestError
 from serve.batch.errors import BatchError
 from serve.batch.output import Output
-from serve.batch.source import Line
-from tests.serve.helpers import chat_line, encode, read_records, write_lines
+from tests.serve.helpers import ROOT, chat_line, encode, read_records, write_lines
+from tests.tiny import write_tiny_model
 
 IDS = ["a", "b", "c\u2028\u2029\x85"]
 
@@ -187,17 +187,94 @@ def test_a_stop_records_nothing_unfinished(batch, echo, output, capsys, stop, st
     assert ids(output) == IDS
 
 
-def test_a_full_disk_leaves_whole_lines(output):
-    class SmallDisk(io.FileIO):
-        def write(self, data):
-            if (room := 300 - output.stat().st_size) <= 0:
-                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-            return super().write(data[:room])
+def test_other_weights_in_the_same_folder_are_refused(batch, refused, tmp_path):
+    model = write_tiny_model(tmp_path / "model")
+    batch("--model", model)
+    (write_tiny_model(model) / "train.log").write_text("Saved again.")
+    assert batch("--model", model) == 0
+    write_tiny_model(model, seed=1)
+    refused("weights was", "--model", model)
 
-    with SmallDisk(output, "a+") as file:
-        writer = Output(output, file, {})
-        writer.write(Line(1, "a", None), {})
-        with pytest.raises(BatchError, match=r"replies\.jsonl: No space left"):
-            writer.write(Line(2, "b", None), {})
-    assert output.read_bytes().endswith(b"\n")
-    assert (ids(output), writer.answered) == (["a"], 1)
+
+def test_an_output_with_no_digest_of_the_weights_resumes(batch, echo, output, tiny_model):
+    batch("--model", tiny_model)
+    first, second, _ = records = read_records(output)
+    for record in records:
+        del record["intentkv"]["weights"]
+    output.write_bytes(encode(first) + b"\n" + encode(second)[:100])
+    assert batch("--model", tiny_model) == 0
+    assert ids(output) == IDS
+
+
+def test_a_line_that_did_not_fit_the_pool_is_tried_again(batch, echo, output, capsys):
+    usual = echo.answer
+
+    def answer(request, future):
+        if request.messages[0]["content"] == "b" and echo.settings.kv_memory < 2000:
+            raise RequestError("Too large.", code="kv_memory_exceeded")
+        usual(request, future)
+
+    echo.answer = answer
+    output.touch(0o600)
+    for size, failed in ((1000, ["b"]), (1000, ["b"]), (2000, [])):
+        assert batch("--kv-memory", size) == 0
+        assert ids(output) == IDS
+        assert [record["custom_id"] for record in read_records(output) if record["error"]] == failed
+        assert f"{3 - len(failed)} answered, {len(failed)} failed" in capsys.readouterr().out
+    assert len(echo.requests) == 5
+    assert output.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_run_that_opened_the_output_before_it_was_replaced_is_refused(output):
+    with output.open("a+b", buffering=0) as stale:
+        output.unlink()
+        output.touch()
+        with pytest.raises(BatchError, match="Another run"):
+            Output(output, stale, {})
+
+
+@pytest.fixture
+def cramped(source, output):
+    """Runs the command where the system lets no file pass `room` bytes, and returns its one line of complaint."""
+
+    def run(room, *flags):
+        script = (
+            "import resource, sys, serve.cli, tests.serve.helpers as helpers;"
+            "serve.batch.command.load_engine = helpers.EchoEngine().load;"
+            f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}));"
+            "sys.exit(serve.cli.main())"
+        )
+        command = [sys.executable, "-Bc", script, "batch", source, "-o", output, "--model", "echo", *flags]
+        result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        assert result.returncode == 1
+        assert "Traceback" not in result.stderr
+        return result.stderr.splitlines()[-1]
+
+    return run
+
+
+def test_a_full_disk_leaves_whole_records(batch, echo, cramped, output):
+    assert f"Cannot write {output}: File too large. 1 of 3 lines are saved" in cramped(1000)
+    kept = output.read_bytes()
+    assert kept.endswith(b"\n")
+    assert batch() == 0
+    assert output.read_bytes().startswith(kept)
+    assert (ids(output), len(echo.requests)) == (IDS, 2)
+
+
+def test_a_full_disk_leaves_no_half_report(batch, echo, cramped, source, output, tmp_path):
+    batch()
+    report = tmp_path / "report.json"
+    assert f"Cannot write {report}: File too large." in cramped(100, "--report", report)
+    assert set(tmp_path.iterdir()) == {source, output}
+    assert batch("--report", report) == 0
+    assert json.loads(report.read_text())["lines"]["answered"] == 3
+
+
+def test_a_disk_too_full_to_drop_a_retried_record_loses_nothing(batch, echo, cramped, source, output, tmp_path):
+    batch()
+    first, *rest = read_records(output)
+    write_lines(output, [first | {"error": {"code": "kv_memory_exceeded", "message": "", "line": 1}}, *rest])
+    before = output.read_bytes()
+    assert f"Cannot write {output}: File too large." in cramped(1000)
+    assert (output.read_bytes(), set(tmp_path.iterdir())) == (before, {source, output})
