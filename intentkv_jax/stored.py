@@ -4,6 +4,8 @@ Orbax is slow to import, so only the functions that use it import it.
 """
 
 import json
+import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -33,12 +35,14 @@ class Format:
         return (folder / self.manifest).exists()
 
     def write(self, folder: Path, arrays: Mapping[str, np.ndarray | jax.Array], **fields: Any) -> None:
-        """The manifest goes last, so a folder that has one is whole."""
+        """The manifest goes last, so a folder that has one is whole. A full disk raises OSError."""
         from orbax.checkpoint import v1 as ocp
 
         try:
             ocp.save(folder.resolve() / WEIGHTS, dict(arrays), overwrite=True)
-        except ValueError as error:  # TensorStore's way to report a full disk.
+        except ValueError as error:
+            if code := re.search(r"os_error_code='(\d+)'", str(error)):  # TensorStore's way to report errno.
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
             raise ModelError(f"Cannot write the checkpoint: {error}") from error
         draft = folder / f".{self.manifest}"
         draft.write_text(json.dumps({"format_version": self.version, **fields}) + "\n")
@@ -114,7 +118,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # Orbax wraps a failed read in a bare Exception.
-        reason = str(error.__cause__ or error).partition(" [")[0]  # TensorStore appends its whole spec.
+        reason = re.split(r" \[\w+=", str(error.__cause__ or error))[0]  # TensorStore appends its whole spec.
         raise ModelError(f"The checkpoint {path} is missing, cut short or damaged: {reason}") from error
 
 

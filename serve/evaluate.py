@@ -132,14 +132,16 @@ def _rows(args: argparse.Namespace, recorded: Sequence["Session"], full: Setting
         sessions = render_sessions(engine, recorded)
         turns = sum(len(session.replies) for session in sessions)
         key = reference_key(engine, sessions)
-        if args.reference and args.reference.exists():
+        is_stored = args.reference and args.reference.exists()
+        if is_stored:
             reference = Reference.load(args.reference, key)
         else:
             with progress(total=turns, desc="full", unit="turn") as bar:
                 reference = Reference(*measure(engine, sessions, on_turn=bar.update), full.page_size)
-            if args.reference:
-                reference.save(args.reference, key)
     yield heading(replace(full, page_size=reference.page_size), None) | summarise(reference.tallies)
+    # After its row, which a disk too full for this large file must not cost.
+    if args.reference and not is_stored:
+        reference.save(args.reference, key)
 
     for settings, budgets in others.items():
         with load_engine(args.model, settings) as engine:

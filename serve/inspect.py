@@ -6,7 +6,7 @@ from pathlib import Path
 from intentkv_jax.errors import SettingsError
 from intentkv_jax.generated_sessions import Session
 from serve.options import add_engine_flags, load_engine, settings_from
-from train.files import check_outputs
+from train.files import check_outputs, replacing
 from train.progress import progress
 
 
@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
             raise TraceError(f"Session {session.id!r} has no reply within the context of {context:,} tokens.")
         holders = progress(probe_turns(engine, rendered), total=turns, unit="turn")
         page = build_page(Setup.of(engine), engine.chat, rendered, holders)
-    args.output.write_text(page, encoding="utf-8")
+    with replacing(args.output) as file:
+        file.write(page.encode())
     print(f"Wrote {args.output}: session {session.id!r}, {turns} turns, {len(rendered.tokens):,} tokens.")
     if turns < len(session.prompts()) or len(rendered.tokens) == context:
         print(f"The session is cut to fit the context of {context:,} tokens.")

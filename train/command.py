@@ -4,7 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from intentkv_jax.errors import IntentKVError
 
@@ -25,8 +25,7 @@ def positive(text: str) -> int:
 
 def run_command(name: str, run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     """A user's error becomes one line, with no traceback."""
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("intentkv").setLevel(logging.INFO)
+    _configure_stderr()
     try:
         return run(args)
     except KeyboardInterrupt as stop:
@@ -35,6 +34,21 @@ def run_command(name: str, run: Callable[[argparse.Namespace], int], args: argpa
     except (IntentKVError, OSError) as error:
         _complain(name, str(error), error)
         return 1
+
+
+def _configure_stderr() -> None:
+    """Orbax raises a failed read or write, but also prints it, and once more for each transfer still in flight."""
+
+    def unraisable(event: Any) -> None:
+        if repr(event.exc_value) != "RuntimeError('Event loop is closed')":
+            sys.__unraisablehook__(event)
+
+    if sys.unraisablehook is sys.__unraisablehook__:
+        sys.unraisablehook = unraisable
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: not (record.name == "absl" and record.exc_info))
+    logging.basicConfig(format="%(message)s", handlers=[handler])
+    logging.getLogger("intentkv").setLevel(logging.INFO)
 
 
 def _complain(name: str, message: str, cause: BaseException) -> None:

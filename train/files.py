@@ -31,13 +31,25 @@ def check_outputs(inputs: Iterable[Path], outputs: Mapping[str, Path | None]) ->
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The error of a full disk names no file, so this adds it."""
+    try:
+        yield
+    except OSError as error:
+        raise OutputError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole."""
-    path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.partial-{os.getpid()}")
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)

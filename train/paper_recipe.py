@@ -1,6 +1,7 @@
 """How the paper trains its residual head: section 3.5, and appendices A and H."""
 
 from collections.abc import Iterator, Sequence
+from itertools import batched
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +20,7 @@ from train.traces import Rendered
 TRIGGER = 512
 """A shorter prompt is not pruned, so it is no example."""
 EXAMPLES_AN_EPOCH = 3000
-ACCUMULATION = 8
+BATCH = 8
 RHO, GAMMA, ETA = 0.05, 0.01, 0.001
 POSITIVE_RATE = (0.02, 0.5)
 HARD_NEGATIVES = 64
@@ -37,8 +38,8 @@ class Turns(NamedTuple):
 
 class Example(NamedTuple):
     features: Features
-    labels: Int[Array, " candidates"]
-    memory_norms: Float[Array, "heads group"]
+    labels: Int[np.ndarray, " candidates"]
+    memory_norms: Float[np.ndarray, "heads group"]
 
 
 def make_turns(observer: Observer, session: Rendered, chat: Chat) -> Turns | None:
@@ -73,34 +74,47 @@ def paper_loss(scores: Float[Array, " n"], labels: Int[Array, " n"], memory_norm
 class PaperRecipe(Recipe[Turns]):
     epochs = 2
     seed = 42
-    optimizer = optax.MultiSteps(optax.adamw(1e-3, weight_decay=0.01), ACCUMULATION).gradient_transformation()
+    optimizer = optax.adamw(1e-3, weight_decay=0.01)
+    at_once = 1
 
-    def loss(self, params: Any, batch: Example) -> Float[Array, ""]:
-        scores: Any = Residual().apply({"params": params}, batch.features)
-        return paper_loss(scores, batch.labels, batch.memory_norms)
+    def losses(self, params: Any, examples: Example) -> Float[Array, " examples"]:
+        def loss(example: Any) -> Array:
+            scores: Any = Residual().apply({"params": params}, example.features)
+            return paper_loss(scores, example.labels, example.memory_norms)
 
-    def batches(self, sessions: Sequence[Turns], rng: np.random.Generator) -> Iterator[Example]:
-        """A uniform sample of the prune points. Sessions are shuffled, and each keeps its turns in order."""
-        counts = [len(session.inputs) for session in sessions]
-        chosen = np.split(rng.permutation(sum(counts)) < EXAMPLES_AN_EPOCH, np.cumsum(counts)[:-1])
-        for index in rng.permutation(len(sessions)):
-            session = sessions[int(index)]
-            for turn in np.flatnonzero(chosen[index]):
-                yield _example(session, int(turn))
+        return jax.vmap(loss)(examples)
+
+    def stack(self, examples: Sequence[Example]) -> Example:
+        features, labels, memory_norms = zip(*examples, strict=True)
+        keys, memory, rule, input_keys, in_input = zip(*features, strict=True)
+        stacked: Any = _padded(keys), np.stack(memory), _padded(rule), _padded(input_keys), _padded(in_input)
+        return Example(Features(*stacked), _padded(labels, IGNORED), np.stack(memory_norms))
+
+    def batches(self, sessions: Sequence[Turns], rng: np.random.Generator) -> Iterator[Sequence[Example]]:
+        return batched(_sample(sessions, rng), BATCH)
+
+
+def _sample(sessions: Sequence[Turns], rng: np.random.Generator) -> Iterator[Example]:
+    """A uniform sample of the prune points. Sessions are shuffled, and each keeps its turns in order."""
+    counts = [len(session.inputs) for session in sessions]
+    chosen = np.split(rng.permutation(sum(counts)) < EXAMPLES_AN_EPOCH, np.cumsum(counts)[:-1])
+    for index in rng.permutation(len(sessions)):
+        session = sessions[int(index)]
+        for turn in np.flatnonzero(chosen[index]):
+            yield _example(session, int(turn))
 
 
 def _example(session: Turns, turn: int) -> Example:
-    def padded(values: np.ndarray, fill: int = 0) -> Any:
-        """To a power of four, so that few shapes compile."""
-        size = 256 * 4 ** max(-(-((len(values) - 1).bit_length() - 8) // 2), 0)
-        return np.pad(values, [(0, size - len(values))] + [(0, 0)] * (values.ndim - 1), constant_values=fill)
-
     rows, (start, end), memory = session.labels[turn] != IGNORED, session.inputs[turn], session.memory[turn]
-    features = Features(
-        keys=padded(session.keys[rows]),
-        memory=memory.mean(axis=(0, 1)),
-        rule=padded(session.rule[turn, rows]),
-        input_keys=padded(session.keys[start:end]),
-        in_input=padded(np.ones(end - start, bool)),
-    )
-    return Example(features, padded(session.labels[turn, rows], IGNORED), np.linalg.norm(memory, axis=-1))
+    history: Any = session.keys[rows], memory.mean(axis=(0, 1)), session.rule[turn, rows]
+    current: Any = session.keys[start:end], np.ones(end - start, bool)
+    return Example(Features(*history, *current), session.labels[turn, rows], np.linalg.norm(memory, axis=-1))
+
+
+def _padded(arrays: Sequence[np.ndarray], fill: int = 0) -> np.ndarray:
+    """Stacked, at a length that is a power of four, so that few shapes compile."""
+    size = 256 * 4 ** max(-(-((max(map(len, arrays)) - 1).bit_length() - 8) // 2), 0)
+    stacked = np.full((len(arrays), size, *arrays[0].shape[1:]), fill, arrays[0].dtype)
+    for row, array in zip(stacked, arrays, strict=True):
+        row[: len(array)] = array
+    return stacked

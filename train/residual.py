@@ -21,15 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sessions", type=positive, metavar="N", help="use at most N sessions of each --data entry (default: all)")
     add("--every", type=positive, default=1, metavar="N", help="use every Nth session (default: %(default)s)")
     add("--short-system", action="store_true", help="save time: drop tool schemas and cut system messages short")
+    add("--devices", type=positive, metavar="N", help="use the first N devices (default: all)")
 
 
 def run(args: argparse.Namespace) -> int:
     # This imports jax, which --help should not wait for.
     from train.training import Options, train
 
-    train(
-        args.model, args.data, args.out, Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
-    )
+    options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
+    train(args.model, args.data, args.out, options, args.devices)
     return 0
 
 

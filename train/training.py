@@ -2,25 +2,27 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from intentkv_jax.chat import Chat
 from intentkv_jax.device import sizing
 from intentkv_jax.device.programs import enable_compile_cache
 from intentkv_jax.heads.examples import ROWS, Examples, make_examples
 from intentkv_jax.heads.fit import PerHeadRecipe, Recipe
-from intentkv_jax.heads.head import Head, fingerprint, initial_params, save_head
+from intentkv_jax.heads.head import HEAD, Head, fingerprint, initial_params
 from intentkv_jax.heads.observer import Observer
-from intentkv_jax.model import find_model, load_decoder, read_config
+from intentkv_jax.model import Decoder, find_model, load_decoder, read_config
 from pallas_kernels import Backend
 from train.paper_recipe import PaperRecipe, Turns, make_turns
 from train.progress import progress
-from train.traces import Session, read_traces, render, trace_files
+from train.replicas import spread
+from train.traces import Rendered, Session, read_traces, render, trace_files
 from train.workspace import Stored, TrainingError, Workspace, check_output
 
 log = logging.getLogger("intentkv")
@@ -42,40 +44,63 @@ class Options:
     short_system: bool
 
 
-def train(model: str, data: list[Path], out: Path, options: Options) -> None:
+def train(model: str, data: list[Path], out: Path, options: Options, device_count: int | None = None) -> None:
+    """Runs on the first `device_count` local devices, or on all. A run may resume on another number."""
     check_output(out, data)
     # Reading everything first finds a bad trace before any time is spent.
     count = sum(1 for _ in _sessions(data, options))
+    sizing.claim_gpu_memory()
+    devices = _devices(device_count)
     folder = find_model(model)
     config, chat = read_config(folder), Chat.from_folder(folder)
-    sizing.claim_gpu_memory()
     enable_compile_cache()
     decoder = load_decoder(folder, config, sizing.choose_dtype(options.dtype))
     is_paper, length = options.policy == "paper", min(options.max_tokens, config.context_length)
-    observer = Observer(decoder, length, Backend.choose(), page_size=1 if is_paper else 16)
 
     row_bytes = 2 * config.num_layers * config.hidden_size
     rows = min(max(EXAMPLE_BYTES // row_bytes // max(count, 1), FEWEST_ROWS), ROWS)
 
-    def make(session: Session) -> Any:
-        rendered = render(chat, session, length)
-        if is_paper:
-            return make_turns(observer, rendered, chat)
-        return make_examples(observer, rendered.tokens, rendered.layout, rows)
+    def start(replica: Decoder) -> Observer:
+        return Observer(replica, length, Backend.choose(), page_size=1 if is_paper else 16)
 
-    run = {"model": fingerprint(decoder), "data": _digest(data), **asdict(options)}
-    with Workspace.open(out, run) as workspace:
-        sessions = progress(_sessions(data, options), total=count, desc="reading", unit="session")
-        paths = [path for index, one in enumerate(sessions) if (path := workspace.examples(index, partial(make, one)))]
-        if not paths:
-            need = "a tool call that copies from history, past 512 tokens" if is_paper else "two assistant turns"
-            workspace.discard()
-            raise TrainingError(f"No session has {need} within its first {length} tokens.")
-        recipe: Recipe = PaperRecipe() if is_paper else PerHeadRecipe()
-        params = initial_params(options.policy, config, recipe.seed)
-        params = _fit(recipe, params, Turns if is_paper else Examples, paths, workspace)
-        save_head(Head(options.policy, Path(model).name, run["model"], params), out)
+    def make(observer: Observer, session: Rendered) -> Any:
+        if is_paper:
+            return make_turns(observer, session, chat)
+        return make_examples(observer, session.tokens, session.layout, rows)
+
+    def gather(workspace: Workspace) -> list[Path]:
+        missing = {index for index in range(count) if not workspace.has_examples(index)}
+        log.info("Running the model over %d of %d sessions. Devices: %d.", len(missing), count, len(devices))
+        jobs = ((at, render(chat, one, length)) for at, one in enumerate(_sessions(data, options)) if at in missing)
+        with progress(total=count, initial=count - len(missing), desc="reading", unit="session") as bar:
+
+            def run(observer: Observer, job: tuple[int, Rendered]) -> None:
+                workspace.add(job[0], make(observer, job[1]))
+                with bar.get_lock():
+                    bar.update()
+
+            spread(decoder, devices, jobs, start, run)
+        return workspace.examples(count)
+
+    identity = fingerprint(decoder)
+    with Workspace.open(out, {"model": identity, "data": _digest(data), **asdict(options)}) as workspace:
+        if not HEAD.holds(out):  # A run may have been killed while it tidied up.
+            if not (paths := gather(workspace)):
+                need = "a tool call that copies from history, past 512 tokens" if is_paper else "two assistant turns"
+                workspace.discard()
+                raise TrainingError(f"No session has {need} within its first {length} tokens.")
+            recipe: Recipe = PaperRecipe(devices) if is_paper else PerHeadRecipe(devices)
+            params = initial_params(options.policy, config, recipe.seed)
+            params = _fit(recipe, params, Turns if is_paper else Examples, paths, workspace)
+            workspace.finish(Head(options.policy, Path(model).name, identity, params))
     log.info("Wrote %s. Use it with --policy %s --head %s", out, options.policy, out)
+
+
+def _devices(count: int | None) -> Sequence[jax.Device]:
+    present = jax.local_devices()
+    if count is not None and not 1 <= count <= len(present):
+        raise TrainingError(f"Cannot train on {count} devices: this machine has {len(present)}.")
+    return present[:count]
 
 
 def _fit(recipe: Recipe, params: Any, kind: Any, paths: list[Path], workspace: Workspace) -> Any:

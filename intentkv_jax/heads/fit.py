@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from itertools import batched
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -14,6 +16,8 @@ from intentkv_jax.errors import ModelError
 from intentkv_jax.heads import per_head
 from intentkv_jax.heads.examples import Examples
 
+AXIS = "examples"
+
 
 class Progress(NamedTuple):
     """All that the next epoch depends on."""
@@ -24,27 +28,45 @@ class Progress(NamedTuple):
 
 
 class Recipe[Session](ABC):
-    """How to fit a head to the examples of some sessions. They may load on access, and are never all held."""
+    """How to fit a head to the examples of some sessions. They may load on access, and are never all held.
+
+    Each batch is split over `devices`, by default the first one. Their number changes only the order of a sum.
+    """
 
     epochs: ClassVar[int]
     seed: ClassVar[int]
     optimizer: optax.GradientTransformation
+    at_once: ClassVar[int]
+    """The most examples that a device takes at a time. A larger batch runs in parts, whose gradients are added."""
 
-    def __init__(self) -> None:
-        def update(params: Any, state: Any, batch: Any, rate: Array) -> tuple[Any, Any, Array]:
-            loss, gradients = jax.value_and_grad(self.loss)(params, batch)
+    def __init__(self, devices: Sequence[jax.Device] | None = None) -> None:
+        self._mesh = mesh = jax.sharding.Mesh(np.array(devices or jax.local_devices()[:1]), (AXIS,))
+
+        @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P(AXIS), jax.P(AXIS)), out_specs=jax.P())
+        def loss(params: Any, examples: Any, weights: Array) -> Array:
+            return jax.lax.psum(jnp.sum(weights * self.losses(params, examples)), AXIS)
+
+        def update(params: Any, state: Any, gradients: Any, rate: Array) -> tuple[Any, Any]:
             updates, state = self.optimizer.update(gradients, state, params)
-            return optax.apply_updates(params, optax.tree.scale(rate, updates)), state, loss
+            return optax.apply_updates(params, optax.tree.scale(rate, updates)), state
 
         # Without autotuning, a GPU adds in the same order in every run.
         options = {"xla_gpu_autotune_level": 0} if jax.default_backend() == "gpu" else None
-        self._update, self._loss = (jax.jit(function, compiler_options=options) for function in (update, self.loss))
+        jit = partial(jax.jit, compiler_options=options)
+        self._loss, self._gradients = jit(loss), jit(jax.value_and_grad(loss))
+        self._add, self._update = jit(optax.tree.add), jit(update)
 
     @abstractmethod
-    def loss(self, params: Any, batch: Any) -> Float[Array, ""]: ...
+    def losses(self, params: Any, examples: Any) -> Float[Array, " examples"]:
+        """`examples` come from `stack`."""
 
     @abstractmethod
-    def batches(self, sessions: Sequence[Session], rng: np.random.Generator) -> Iterator[Any]: ...
+    def batches(self, sessions: Sequence[Session], rng: np.random.Generator) -> Iterator[Sequence[Any]]:
+        """The examples of each step of the optimizer."""
+
+    @abstractmethod
+    def stack(self, examples: Sequence[Any]) -> Any:
+        """One pytree of arrays, whose first axis is the example."""
 
     def rate(self, epoch: int) -> float:
         """A factor on the optimizer's learning rate."""
@@ -55,26 +77,42 @@ class Recipe[Session](ABC):
 
     def run_epoch(self, progress: Progress, sessions: Sequence[Session]) -> tuple[Progress, float]:
         """Returns the mean training loss too."""
-        epoch, params, state = progress
+        epoch, (params, state) = progress.epoch, self._put(progress[1:])
         losses = []
         for batch in self.batches(sessions, np.random.default_rng([self.seed, epoch])):
-            params, state, loss = self._update(params, state, batch, self.rate(epoch))
+            loss, gradients = reduce(self._add, (self._gradients(params, *part) for part in self._parts(batch)))
+            params, state = self._update(params, state, gradients, self.rate(epoch))
             losses.append(loss)
             jax.block_until_ready(losses[-2:-1])  # The host prepares one batch ahead, and no more.
         if not np.isfinite(mean := float(np.mean(jax.device_get(losses)))):
             raise ModelError("The head's loss is not finite, because the model's states are not. Try a wider dtype.")
-        return Progress(epoch + 1, params, state), mean
+        # By way of the host, so that the head is not tied to this mesh.
+        return Progress(epoch + 1, *jax.device_put(jax.device_get((params, state)))), mean
 
     def validate(self, params: Any, sessions: Sequence[Session]) -> float:
-        batches = self.batches(sessions, np.random.default_rng(self.seed))
-        return float(np.mean([float(self._loss(params, batch)) for batch in batches]))
+        params, total, count = self._put(params), 0.0, 0
+        for batch in self.batches(sessions, np.random.default_rng(self.seed)):
+            total += len(batch) * sum(float(self._loss(params, *part)) for part in self._parts(batch))
+            count += len(batch)
+        return total / count
+
+    def _parts(self, batch: Sequence[Any]) -> Iterator[tuple[Any, Array]]:
+        """Sharded examples, and their weights in the batch's mean. Copies of weight 0 even out the shards."""
+        devices = self._mesh.size
+        size = devices * min(-(-len(batch) // devices), self.at_once)
+        for part in batched(batch, size):
+            weights = np.float32(np.arange(size) < len(part)) / len(batch)
+            yield self._put((self.stack(part + part[:1] * (size - len(part))), weights), AXIS)
+
+    def _put(self, tree: Any, *axes: str) -> Any:
+        return jax.device_put(tree, jax.NamedSharding(self._mesh, jax.P(*axes)))
 
 
 class PerHeadRecipe(Recipe[Examples]):
     epochs = 4
     seed = 0
     optimizer = optax.adamw(3e-2, weight_decay=0.1)
-    BATCH = 256
+    at_once = BATCH = 256
     BUFFER_BYTES = 2**31
     """Rows are shuffled among as many sessions as fit in this."""
     FUTURE_UNIT = 256
@@ -82,20 +120,23 @@ class PerHeadRecipe(Recipe[Examples]):
     def rate(self, epoch: int) -> float:
         return (1 - epoch / self.epochs) ** 2
 
-    def loss(self, params: Any, batch: Any) -> Float[Array, ""]:
+    def losses(self, params: Any, examples: Any) -> Float[Array, " examples"]:
         """Poisson deviance, so that exp(score) is the expected attention.
 
         A squared error of logarithms would give its geometric mean, and so miss rows that are seldom needed, but badly.
         """
-        inputs = jnp.asarray(batch.inputs, jnp.float32)
-        terms = per_head.terms(params, jnp.arange(batch.rule.shape[2])[None, None], batch.rule, batch.age[..., None])
+        inputs, rule, age, future, actual = examples
+        terms = per_head.terms(params, jnp.arange(rule.shape[2])[None, None], rule, age[..., None])
         # More replies to come mean more attention for every row alike. That ranks nothing, so it is taken out.
-        remaining = params["future"] * jnp.log(batch.future[..., None] / self.FUTURE_UNIT)
-        score = per_head.residual(params, inputs)[:, None] + sum(terms.values()) + remaining
-        actual = batch.attention
-        return jnp.mean(jnp.exp(score) - actual * score + jax.scipy.special.xlogy(actual, actual) - actual)
+        remaining = params["future"] * jnp.log(future[..., None] / self.FUTURE_UNIT)
+        score = per_head.residual(params, inputs.astype(jnp.float32))[:, None] + sum(terms.values()) + remaining
+        deviance = jnp.exp(score) - actual * score + jax.scipy.special.xlogy(actual, actual) - actual
+        return deviance.mean(axis=(1, 2))
 
-    def batches(self, sessions: Sequence[Examples], rng: np.random.Generator) -> Iterator[Examples]:
+    def stack(self, examples: Sequence[Any]) -> Examples:
+        return Examples(*map(np.stack, zip(*examples, strict=True)))
+
+    def batches(self, sessions: Sequence[Examples], rng: np.random.Generator) -> Iterator[Sequence[Any]]:
         order = rng.permutation(len(sessions)).tolist()
         while order:
             held = [sessions[order.pop()]]
@@ -103,4 +144,4 @@ class PerHeadRecipe(Recipe[Examples]):
                 held.append(sessions[order.pop()])
             rows = [row for examples in held for row in zip(*examples, strict=True)]
             for batch in np.resize(rng.permutation(len(rows)), (-(-len(rows) // self.BATCH), self.BATCH)):
-                yield Examples(*map(np.stack, zip(*(rows[index] for index in batch), strict=True)))
+                yield [rows[index] for index in batch]

@@ -1,6 +1,7 @@
 import json
 import logging
 import re
+import threading
 
 import jax
 import numpy as np
@@ -10,31 +11,20 @@ from torch.nn import functional
 
 from intentkv_jax import Engine
 from intentkv_jax.chat import Chat
-from intentkv_jax.generated_sessions import Session, generate_session
+from intentkv_jax.generated_sessions import Session
 from intentkv_jax.heads import paper
-from intentkv_jax.heads.fit import Recipe
-from intentkv_jax.heads.head import load_head
+from intentkv_jax.heads.examples import Examples
+from intentkv_jax.heads.fit import PerHeadRecipe, Recipe
+from intentkv_jax.heads.head import initial_params, load_head
 from tests.engine.support import SMALL, session
 from tests.model.oracle import load
-from tests.tiny import write_tiny_model
 from train import training
 from train.labels import IGNORED, future_action_labels
 from train.paper_recipe import Example, PaperRecipe, paper_loss
-from train.residual import main
+from train.replicas import spread
 from train.traces import render
 
-
-@pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
-
-
-@pytest.fixture
-def train(tiny, tmp_path):
-    traces = tmp_path / "traces.jsonl"
-    traces.write_text("\n".join(json.dumps(vars(generate_session(seed, events=1))) for seed in range(5)))
-    flags = ["--model", tiny, "--data", traces, "--max-tokens", 2048, "--short-system"]
-    return lambda out, *more: main([*map(str, flags), "--out", str(tmp_path / out), *more])
+ROW_SHAPES = (2, 64), (4, 4), (4,), (4,), (4, 4)
 
 
 def interrupt_call(monkeypatch, owner, name, number):
@@ -51,7 +41,7 @@ def interrupt_call(monkeypatch, owner, name, number):
 
 
 @pytest.mark.parametrize("policy", ["intentkv", "paper"])
-def test_a_trained_head_lowers_the_validation_loss_and_runs(train, tiny, tmp_path, caplog, policy):
+def test_a_head_learns_runs_and_is_the_same_on_three_devices(train, tiny, tmp_path, caplog, monkeypatch, policy):
     with caplog.at_level(logging.INFO, "intentkv"):
         assert train("head", "--policy", policy) == 0
     losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", caplog.text)]
@@ -60,6 +50,47 @@ def test_a_trained_head_lowers_the_validation_loss_and_runs(train, tiny, tmp_pat
     with Engine.from_pretrained(tiny, policy=policy, head=tmp_path / "head", budget=64, **SMALL) as engine:
         engine.generate(session(5), max_tokens=1)
         assert engine.stats().evicted_pages
+
+    first_jobs, placed, observe = threading.Barrier(3, timeout=300), {}, training.Observer.observe
+
+    def together(observer, *args):
+        if observer not in placed:
+            placed[observer] = observer._decoder.embedding.devices() | observer._cache.pool.devices()
+            first_jobs.wait()
+        return observe(observer, *args)
+
+    monkeypatch.setattr(training.Observer, "observe", together)
+    assert train("three", "--policy", policy, "--devices", "3") == 0
+    assert sorted(device.id for devices in placed.values() for device in devices) == [0, 1, 2]
+    one, three = (load_head(tmp_path / name, policy, load(tiny)).params for name in ("head", "three"))
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-4), one, three)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_a_batch_is_split_over_the_devices_and_keeps_its_mean(tiny, count):
+    rng, params = np.random.default_rng(0), initial_params("intentkv", load(tiny).config)
+    session = Examples(*(np.float32(rng.uniform(0.1, 1, (256, *shape))) for shape in ROW_SHAPES))
+    recipe, shards = PerHeadRecipe(jax.devices()[:count]), []
+    mean = float(jax.jit(losses := recipe.losses)(params, session).mean())
+    recipe.losses = lambda params, examples: shards.append(len(examples.age)) or losses(params, examples)
+    assert recipe.validate(params, [session]) == pytest.approx(mean, rel=1e-5)
+    assert shards == [-(-256 // count)]
+
+
+def test_a_failure_on_another_device_stops_the_rest_and_is_raised(tiny):
+    jobs, busy, failed = iter(range(100)), threading.Barrier(2, timeout=60), []
+
+    def run(replica, job):
+        if replica.embedding.devices() != {jax.devices()[0]}:
+            failed.append(threading.current_thread())
+            busy.wait()
+            raise OSError("full")
+        busy.wait()
+        failed[0].join(60)
+
+    with pytest.raises(OSError, match="full"):
+        spread(load(tiny), jax.devices()[:2], jobs, lambda replica: replica, run)
+    assert next(jobs) == 2
 
 
 def test_an_interrupted_run_resumes_to_the_same_head(train, tiny, tmp_path, monkeypatch, capsys):
@@ -87,6 +118,8 @@ def test_a_refused_run_does_not_block_its_folder(train, tmp_path, capsys):
         assert "No session has two assistant turns" in capsys.readouterr().err
     assert train("head", "--data", str(tmp_path)) == 1
     assert "inside the training data" in capsys.readouterr().err
+    assert train("head", "--devices", "99") == 1
+    assert "Cannot train on 99 devices" in capsys.readouterr().err
 
 
 def test_the_papers_gradient_holds_no_attention_matrix():
@@ -95,7 +128,9 @@ def test_the_papers_gradient_holds_no_attention_matrix():
     shapes = (candidates, 128), (128,), (candidates,), (inputs, 128)
     features = paper.Features(*(np.zeros(shape, np.float32) for shape in shapes), np.ones(inputs, bool))
     example = Example(features, np.zeros(candidates, np.int8), np.ones((4, 2), np.float32))
-    memory = jax.jit(jax.grad(PaperRecipe().loss)).lower(params, example).compile().memory_analysis()
+    recipe = PaperRecipe()
+    gradient = jax.jit(jax.grad(lambda *inputs: recipe.losses(*inputs)[0]))
+    memory = gradient.lower(params, recipe.stack([example])).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * paper.HEADS * candidates * inputs / 3
 
 
