@@ -81,7 +81,8 @@ def read_arrays(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator
 
     path = folder.resolve() / WEIGHTS
     with _reading(path):
-        stored = ocp.metadata(path).metadata
+        if (stored := ocp.metadata(path).metadata) is None:
+            raise ValueError("its index cannot be read.")
         found = {name: tuple(leaf.shape) for name, leaf in stored.items()}
     for name in {**shapes, **found}:
         if found.get(name) != shapes.get(name):

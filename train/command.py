@@ -37,18 +37,28 @@ def run_command(name: str, run: Callable[[argparse.Namespace], int], args: argpa
 
 
 def _configure_stderr() -> None:
-    """Orbax raises a failed read or write, but also prints it, and once more for each transfer still in flight."""
-
-    def unraisable(event: Any) -> None:
-        if repr(event.exc_value) != "RuntimeError('Event loop is closed')":
-            sys.__unraisablehook__(event)
-
     if sys.unraisablehook is sys.__unraisablehook__:
-        sys.unraisablehook = unraisable
+        sys.unraisablehook = _print_unraisable
     handler = logging.StreamHandler()
-    handler.addFilter(lambda record: not (record.name == "absl" and record.exc_info))
+    handler.addFilter(_is_news)
     logging.basicConfig(format="%(message)s", handlers=[handler])
     logging.getLogger("intentkv").setLevel(logging.INFO)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The hub's client prints its own records. Orbax logs a failure at length, and then we report it.
+
+    So does asyncio, for each further transfer of that checkpoint whose error Orbax never collects.
+    """
+    is_orbax = record.name == "absl" and "orbax" in record.pathname
+    is_transfer = record.name == "asyncio" and "OCDBT database" in record.getMessage()
+    return not (is_orbax or is_transfer or record.name.startswith("huggingface_hub"))
+
+
+def _print_unraisable(event: Any) -> None:
+    """After one read or write fails, Orbax closes its event loop under each one that is still in flight."""
+    if repr(event.exc_value) != "RuntimeError('Event loop is closed')":
+        sys.__unraisablehook__(event)
 
 
 def _complain(name: str, message: str, cause: BaseException) -> None:

@@ -108,7 +108,7 @@ def _fit(recipe: Recipe, params: Any, kind: Any, paths: list[Path], workspace: W
     training = Stored(kind, [path for index, path in enumerate(paths) if index % VALIDATION_EVERY != 1])
     state = workspace.latest(recipe.begin(params))
     log.info(
-        "Training on %d sessions from epoch %d, and validating on %d.", len(training), state.epoch + 1, len(held_out)
+        "Training on %d sessions, and validating on %d. Epochs done: %d.", len(training), len(held_out), state.epoch
     )
     while state.epoch < recipe.epochs:
         state, loss = recipe.run_epoch(state, training)

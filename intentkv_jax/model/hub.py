@@ -78,4 +78,6 @@ def _fetch(name: str, file: str, revision: str | None) -> Path | None:
         if isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404:
             return None
         reason = " ".join(str(cause).split())
-        raise ModelError(f"{name} is not a folder, and its {file} cannot be downloaded: {reason}") from error
+        if revision is None:  # Nothing has shown yet that the name is a hub model's, and not a mistyped path.
+            raise ModelError(f"{name} is not a folder, and its {file} cannot be downloaded: {reason}") from error
+        raise ModelError(f"Cannot download {file} of {name} (finished files are kept): {reason}") from error

@@ -1,6 +1,8 @@
 """The real hub client against a local server, which plays the hub or a mirror of it."""
 
 import hashlib
+import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -10,6 +12,7 @@ from huggingface_hub import constants
 
 from intentkv_jax.errors import ModelError
 from intentkv_jax.model import find_model
+from serve.cli import main
 from tests.model.oracle import assert_same_weights, edit_json, load
 from tests.tiny import write_shards, write_tiny_model
 
@@ -21,7 +24,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, name = self.server, self.path.split("/", 5)[-1]
         hub.asked.append(name)
         found = self.path.startswith(f"/{NAME}/") and (hub.folder / name).is_file()
-        status = 403 if name in hub.forbidden else 200 if found else 404
+        status = hub.statuses.get(name, 200 if found else 404)
         body = (hub.folder / name).read_bytes() if status == 200 else b""
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
@@ -30,7 +33,7 @@ class Handler(BaseHTTPRequestHandler):
         if status == 404 and not hub.is_mirror:
             self.send_header("X-Error-Code", "EntryNotFound")
         self.end_headers()
-        return body
+        return body[: len(body) // 2] if name in hub.cut else body
 
     def do_GET(self):
         self.wfile.write(self.do_HEAD())
@@ -39,14 +42,18 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+def point_at(monkeypatch, port):
+    endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.is_mirror = write_tiny_model(tmp_path / "served"), False
-    server.asked, server.forbidden = [], set()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    server.asked, server.statuses, server.cut = [], {}, set()
+    point_at(monkeypatch, server.server_port)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
@@ -83,11 +90,35 @@ def test_another_architecture_is_refused_before_its_weights(hub):
 @pytest.mark.parametrize("file", ["generation_config.json", "model-00002-of-00003.safetensors"])
 def test_a_failed_download_is_not_taken_for_an_absent_file_and_resumes(hub, file):
     write_shards(hub.folder)
-    hub.forbidden = {file}
+    hub.statuses = {file: 403}
     with pytest.raises(ModelError, match=f"{file}.*403"):
         find_model(NAME)
-    hub.forbidden = set()
+    hub.statuses = {}
     assert (find_model(NAME) / file).is_file()
+
+
+def test_each_failure_of_a_download_is_one_line_and_a_rerun_fetches_only_the_rest(hub, tmp_path, monkeypatch, capsys):
+    def failure():
+        with monkeypatch.context() as patch:
+            patch.setattr("time.sleep", lambda _: None)  # The client waits half a minute over its retries.
+            assert main(command) == 1
+        return capsys.readouterr().err.splitlines()[-1]
+
+    first, second, third = (shard.name for shard in write_shards(hub.folder))
+    command = ["convert", NAME, "-o", str(tmp_path / "out")]
+    with socket.socket() as deaf, monkeypatch.context() as patch:
+        deaf.bind(("127.0.0.1", 0))
+        point_at(patch, deaf.getsockname()[1])
+        assert re.match(r"intentkv convert: .*config\.json cannot be downloaded.*refused", failure())
+    hub.statuses = {second: 500}
+    assert re.match(f"intentkv convert: Cannot download {second}.*500", failure())
+    hub.statuses, hub.cut = {}, {third}
+    assert re.match(f"intentkv convert: Cannot download {third}.*complete message body", failure())
+
+    hub.cut, hub.asked = set(), []
+    assert main(command) == 0
+    assert {first, second, third} & set(hub.asked) == {third}
+    assert_same_weights(load(tmp_path / "out"), load(hub.folder))
 
 
 def test_weights_cached_by_another_program_get_their_tokenizer(hub):

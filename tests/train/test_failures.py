@@ -19,12 +19,12 @@ from tests.engine.support import SMALL, session
 from tests.model.oracle import assert_same_weights, load
 from train import files, training, workspace
 
-CONVERT_THREE_WAYS = """
+CONVERT_EACH = """
 import resource, sys
 from serve.cli import main
 
-whole, cut_checkpoint, cut_shard, out = sys.argv[1:]
-statuses = [main(["convert", model, "-o", out]) for model in (cut_checkpoint, cut_shard)]
+out, whole, *cut = sys.argv[1:]
+statuses = [main(["convert", model, "-o", out]) for model in cut]
 resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
 print(*statuses, main(["convert", whole, "-o", out]))
 """
@@ -150,12 +150,15 @@ def test_training_resumes_after_a_full_disk_at_each_stage_and_after_cut_files(ru
 
 
 def test_convert_prints_one_line_for_a_cut_file_or_a_full_disk(tiny, tmp_path):
-    cut_largest(checkpoint := convert(tiny, tmp_path / "checkpoint"))
+    data = convert(tiny, tmp_path / "data")
+    index = shutil.copytree(data, tmp_path / "index")
+    os.truncate(index / "weights" / "state" / "manifest.ocdbt", 50)
+    cut_largest(data)
     shard = cut_largest(shutil.copytree(tiny, tmp_path / "safetensors"))
-    command = [sys.executable, "-c", CONVERT_THREE_WAYS, tiny, checkpoint, shard.parent, out := tmp_path / "out"]
+    command = [sys.executable, "-c", CONVERT_EACH, out := tmp_path / "out", tiny, data, index, shard.parent]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
-    assert result.stdout.split() == ["1", "1", "1"]
-    causes = f"{checkpoint / 'weights'} is missing, cut short", f"{shard} is cut short", "File too large"
+    assert result.stdout.split() == ["1"] * 4
+    causes = f"{data}/weights is missing, cut short", "index cannot be read", f"{shard} is cut short", "File too large"
     for line, cause in zip(result.stderr.splitlines(), causes, strict=True):
         assert cause in line
     assert_same_weights(load(convert(tiny, out)), load(tiny))
