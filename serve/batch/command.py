@@ -4,19 +4,27 @@ import argparse
 import json
 import logging
 import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from intentkv_jax.errors import IntentKVError, RequestError
 from intentkv_jax.settings import Settings
-from serve.batch.errors import BatchError, writing
+from serve.batch.cluster import connect
+from serve.batch.errors import BatchError
+from serve.batch.fleet import Fleet
 from serve.batch.output import Output, make_stamp
-from serve.batch.report import describe_engine, make_report, summarize
-from serve.batch.runner import run_lines
+from serve.batch.report import describe_engine, describe_work, make_report, summarize
+from serve.batch.runner import Result, run_lines
 from serve.batch.source import Entry, Line, Source
+from serve.batch.worker import Recipe
 from serve.options import add_engine_flags, load_engine, settings_from
+from train.command import positive
 from train.files import check_outputs, replacing
 from train.progress import progress
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
 
 log = logging.getLogger("intentkv")
 
@@ -25,11 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("input", type=Path, help='OpenAI Batch lines, or bare {"messages": ...} lines')
     parser.add_argument("-o", "--output", type=Path, required=True, help="OpenAI Batch output lines")
     parser.add_argument("--report", type=Path, help="also write the summary here, as JSON")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
+    parser.add_argument(
+        "--workers", type=positive, metavar="N", help="engines on the cluster (default: by its devices)"
+    )
     add_engine_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     settings = settings_from(args)
+    if args.workers and args.ray is None:
+        raise BatchError("--workers needs --ray.")
     if not args.input.is_file():
         problem = "must be a regular file, not a folder, pipe or device" if args.input.exists() else "does not exist"
         raise BatchError(f"The input {args.input} {problem}.")
@@ -43,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         engine = None
         try:
             if any(entry.key for entry in pending):
-                engine = _answer(args.model, settings, source, pending, output)
+                engine = _answer(args, settings, source, pending, output)
             else:
                 for line in map(source.read, pending):
                     if isinstance(line.content, RequestError):
@@ -59,22 +73,35 @@ def run(args: argparse.Namespace) -> int:
     print(summarize(report))
     # A run with nothing to do keeps the figures of the run that did the work.
     if args.report and (pending or not args.report.exists()):
-        with writing(args.report), replacing(args.report) as file:
+        with replacing(args.report) as file:
             file.write(json.dumps(report, indent=2).encode() + b"\n")
     return 0 if output.answered else 1
 
 
-def _answer(model: str, settings: Settings, source: Source, pending: list[Entry], output: Output) -> dict[str, Any]:
+def _answer(
+    args: argparse.Namespace, settings: Settings, source: Source, pending: list[Entry], output: Output
+) -> dict[str, Any]:
     # Nothing is written until the model has loaded: a misspelt --model must not stamp the output.
     started = time.perf_counter()
-    with load_engine(model, settings) as engine:
+    with ExitStack() as stack:
+        engine: Engine | Fleet
+        if args.ray is None:
+            engine = stack.enter_context(load_engine(args.model, settings))
+        else:
+            cluster = stack.enter_context(connect(args.ray, args.workers, settings))
+            engine = Fleet(cluster, Recipe.pack(args.model, settings), source, pending, output.weights)
         loaded = time.perf_counter()
         done = len(output.done)
-        with progress(total=done + len(pending), initial=done, unit="line") as bar:
+        bar = stack.enter_context(progress(total=done + len(pending), initial=done, unit="line"))
 
-            def record(line: Line, result: dict[str, Any] | RequestError) -> None:
-                output.write(line, result)
-                bar.update()
+        def record(line: Line, result: Result) -> None:
+            output.write(line, result)
+            bar.update()
 
+        if isinstance(engine, Fleet):
+            engine.run(record)
+            description = engine.describe()
+        else:
             run_lines(engine, map(source.read, pending), record)
-        return describe_engine(engine, loaded - started, time.perf_counter() - loaded)
+            description = describe_engine(engine)
+        return description | describe_work(engine.stats(), loaded - started, time.perf_counter() - loaded)

@@ -7,16 +7,20 @@ prefixes depth first. A collision costs at most some reuse: the prefix cache nev
 import json
 import zlib
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
+from operator import eq
 from typing import Any
 
 from intentkv_jax.request import Request
 
 MAX_PIECES = 64
 FIRST_BLOCK = 256
+CHECKSUM_BYTES = 4
+
+type Key = tuple[bytes, int]
 
 
-def order_key(request: Request) -> tuple[bytes, int]:
+def order_key(request: Request) -> Key:
     """The checksums, then the prompt's length, which orders what they cannot tell apart."""
     if request.messages is not None:
         messages, tail = [_as_text(message) for message in request.messages], ""
@@ -33,8 +37,17 @@ def order_key(request: Request) -> tuple[bytes, int]:
         # A later prompt may carry on where the tail stops, so its end must stay out of the key.
         yield from _blocks(tail)
 
-    checksums = b"".join(zlib.crc32(piece.encode()).to_bytes(4) for piece in islice(pieces(), MAX_PIECES))
+    checksums = b"".join(zlib.crc32(piece.encode()).to_bytes(CHECKSUM_BYTES) for piece in islice(pieces(), MAX_PIECES))
     return checksums, sum(map(len, messages)) + len(tail)
+
+
+def continues(earlier: Key, later: Key) -> bool:
+    """Whether `later` may be a later turn of the same session."""
+    return later[0].startswith(earlier[0]) and later[1] > earlier[1]
+
+
+def common_pieces(one: Key, other: Key) -> int:
+    return sum(takewhile(bool, map(eq, one[0], other[0]))) // CHECKSUM_BYTES
 
 
 def _as_text(value: Any) -> str:

@@ -16,10 +16,10 @@ from typing import Any
 
 from intentkv_jax.errors import RequestError
 from intentkv_jax.settings import Settings
-from serve.batch.errors import BatchError, writing
+from serve.batch.errors import BatchError
 from serve.batch.source import Line
 from serve.batch.weights import digest_model
-from train.files import replacing
+from train.files import replacing, writing
 
 FORMAT = 1
 RETRIED = "kv_memory_exceeded"
@@ -52,6 +52,8 @@ class Output:
         self.path = path
         self._file = file
         self._stamp = stamp
+        self.weights: str | None = stamp.get("weights")
+        """The digest of the model that the records name."""
         # A run that cannot see the model's folder has no digest of it, and must still know its own cut record.
         shared = {key: value for key, value in stamp.items() if key != "weights"}
         self._id_prefix = f"batch_req_{hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:16]}_"
@@ -114,8 +116,6 @@ class Output:
             shutil.copymode(self.path, copy.name)
             reader.seek(0)
             copy.writelines(raw for number, raw in enumerate(reader, 1) if number not in self._retried)
-            copy.flush()
-            os.fsync(copy.fileno())
             self._size = copy.tell()
             os.dup2(copy.fileno(), self._file.fileno(), inheritable=False)
         self._retried.clear()

@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from intentkv_jax.stats import Stats
 from serve.batch.output import Output
 from serve.figures import figures, format_size, ratio
 
@@ -12,12 +13,12 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 
-def describe_engine(engine: "Engine", load_seconds: float, run_seconds: float) -> dict[str, Any]:
-    stats = engine.stats()
+def describe_engine(engine: "Engine") -> dict[str, Any]:
+    return {"model": engine.name, "settings": asdict(engine.settings), "kernels": dict(engine.kernels)}
+
+
+def describe_work(stats: Stats, load_seconds: float, run_seconds: float) -> dict[str, Any]:
     return {
-        "model": engine.name,
-        "settings": asdict(engine.settings),
-        "kernels": dict(engine.kernels),
         "load_seconds": load_seconds,
         "run_seconds": run_seconds,
         **figures(stats, run_seconds),
@@ -57,6 +58,8 @@ def summarize(report: dict[str, Any]) -> str:
             "pages": f"{stats['evicted_pages']:,} evicted; {stats['preemptions']:,} preemptions",
             "kernels": ", ".join(f"{name}: {path}" for name, path in engine["kernels"].items()),
         }
+        if cluster := engine.get("cluster"):
+            rows["workers"] = f"{cluster['workers']:,}, and {cluster['restarts']:,} restarts"
     return "\n".join(f"{name:<14}{text}" for name, text in rows.items())
 
 

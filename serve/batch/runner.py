@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +15,8 @@ from serve.batch.source import Line
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
 
-type Record = Callable[[Line, dict[str, Any] | RequestError], None]
+type Result = dict[str, Any] | RequestError
+type Record = Callable[[Line, Result], None]
 
 # A session's later turns wait in the engine for its earlier ones, so the queue reaches well past the batch.
 QUEUE_DEPTH = 8
@@ -30,49 +30,57 @@ class _Job:
     unfinished: int = 0
 
 
-def run_lines(engine: "Engine", lines: Iterable[Line], record: Record) -> None:
-    """Record each line once, as it finishes. If the engine fails, raise, and record no unfinished line."""
-    limit = QUEUE_DEPTH * (engine.settings.max_sequences or 1)
-    finished: SimpleQueue[tuple[_Job, Future[Reply]]] = SimpleQueue()
-    in_flight = 0
+class Runner:
+    """Records each line once, as it finishes. If the engine fails, it raises, and records no unfinished line."""
 
-    def notify(job: _Job, future: Future[Reply]) -> None:
-        finished.put((job, future))
+    def __init__(self, engine: "Engine", record: Record) -> None:
+        self._engine, self._record = engine, record
+        self._finished: SimpleQueue[_Job] = SimpleQueue()
+        self.in_flight = 0
+        """Requests, of which a line has one for each choice."""
 
-    def collect(down_to: int) -> None:
-        nonlocal in_flight
-        while in_flight > down_to or not finished.empty():
-            job, _ = finished.get()
-            in_flight -= 1
-            job.unfinished -= 1
-            if job.unfinished:
-                continue
-            try:
-                replies = [future.result() for future in job.futures]
-            except RequestError as error:
-                record(job.line, error)
-            else:
-                record(job.line, build_body(job.call, replies, engine.chat.token_bytes))
-
-    for line in lines:
+    def submit(self, line: Line) -> None:
         if isinstance(line.content, RequestError):
-            record(line, line.content)
-            continue
+            self._record(line, line.content)
+            return
         job = _Job(line, line.content, [])
         try:
             for request in job.call.requests:
-                job.futures.append(_submit(engine, request))
+                job.futures.append(_submit(self._engine, request))
         except RequestError as error:
             for future in job.futures:
                 future.cancel()
-            record(line, error)
-            continue
+            self._record(line, error)
+            return
         job.unfinished = len(job.futures)
-        in_flight += job.unfinished
+        self.in_flight += job.unfinished
         for future in job.futures:
-            future.add_done_callback(partial(notify, job))
-        collect(down_to=limit - 1)
-    collect(down_to=0)
+            future.add_done_callback(lambda _: self._finished.put(job))
+
+    def collect(self, down_to: int) -> None:
+        """Record what has finished, and wait until at most `down_to` requests are in flight."""
+        while self.in_flight > down_to or not self._finished.empty():
+            job = self._finished.get()
+            self.in_flight -= 1
+            job.unfinished -= 1
+            if job.unfinished:
+                continue
+            # Each future's callback holds the job, and this cycle would keep the replies until a full collection.
+            futures, job.futures = job.futures, []
+            try:
+                replies = [future.result() for future in futures]
+            except RequestError as error:
+                self._record(job.line, error)
+            else:
+                self._record(job.line, build_body(job.call, replies, self._engine.chat.token_bytes))
+
+
+def run_lines(engine: "Engine", lines: Iterable[Line], record: Record) -> None:
+    runner, limit = Runner(engine, record), QUEUE_DEPTH * (engine.settings.max_sequences or 1)
+    for line in lines:
+        runner.submit(line)
+        runner.collect(down_to=limit - 1)
+    runner.collect(down_to=0)
 
 
 def _submit(engine: "Engine", request: Request) -> Future[Reply]:

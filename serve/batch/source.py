@@ -12,7 +12,7 @@ from intentkv_jax.json_lines import numbered_lines
 from serve.api import CHAT, CHAT_FIELDS, MAX_BODY_BYTES, Call, load_json, parse_body
 from serve.api.fields import Fields
 from serve.batch.errors import BatchError
-from serve.batch.order import order_key
+from serve.batch.order import Key, order_key
 
 MAX_ID_LENGTH = 1024
 MAX_LABELS = 16
@@ -25,7 +25,7 @@ class Entry:
     number: int
     offset: int
     checksum: int
-    key: tuple[bytes, int] | None
+    key: Key | None
     """Its place in the order. None for a bad line."""
     repeats: int | None
     """The earlier line that has the same id."""

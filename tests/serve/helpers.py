@@ -74,3 +74,16 @@ class EchoEngine:
 
     def answer(self, request, future):
         future.set_result(make_reply(request.messages[-1]["content"] if request.messages else request.text))
+
+
+def session_lines(sessions, turns, opening=(), **fields):
+    """Every turn of sessions that share a system prompt and `opening`, with ids such as "3/0"."""
+    lines = []
+    for session in range(sessions):
+        messages = [{"role": "system", "content": "One policy for all. " * 3}, *opening]
+        for turn in range(turns):
+            name = f"{session}/{turn}"
+            messages = [*messages, *user(name)]
+            lines.append(chat_line(name, messages=messages, **fields))
+            messages = [*messages, {"role": "assistant", "content": f"A reply to {name}. " * 3}]
+    return lines

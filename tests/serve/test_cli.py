@@ -56,7 +56,7 @@ def test_help_imports_nothing_heavy():
     assert "intentkv batch" in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "serve.cli" in imported
-    assert not imported & {"jax", "numpy", "transformers", *WEB}
+    assert not imported & {"jax", "numpy", "transformers", "ray", *WEB}
 
 
 def test_only_the_server_imports_a_web_framework():

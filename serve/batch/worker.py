@@ -1,0 +1,88 @@
+"""One engine in a process of a cluster. Its machine need not have the driver's files, other than the model."""
+
+import logging
+import socket
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from intentkv_jax.settings import Settings
+from intentkv_jax.stats import Stats
+from serve.batch.output import locate_model
+from serve.batch.report import describe_engine
+from serve.batch.runner import Result, Runner
+from serve.batch.source import Line
+from serve.batch.weights import digest_model
+from serve.options import load_engine
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that a worker needs to start its engine."""
+
+    name: str
+    location: str
+    settings: Settings
+    head_files: dict[Path, bytes]
+
+    @classmethod
+    def pack(cls, model: str, settings: Settings) -> Self:
+        files = {}
+        if settings.head and ((head := Path(settings.head).expanduser()) / "head.json").is_file():
+            paths = (head / "head.json", *head.glob("weights/**/*"))
+            files = {path.relative_to(head): path.read_bytes() for path in paths if path.is_file()}
+        return cls(model, locate_model(model), settings, files)
+
+
+@dataclass(frozen=True)
+class Loaded:
+    description: dict[str, Any]
+    weights: str
+
+
+@dataclass(frozen=True)
+class Answers:
+    results: dict[int, Result]
+    """By line number."""
+    stats: Stats
+
+
+class Worker:
+    def host(self) -> str:
+        return socket.gethostname()
+
+    def load(self, recipe: Recipe) -> Loaded:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("intentkv").setLevel(logging.INFO)
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in recipe.head_files.items():
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (folder / name).write_bytes(content)
+            settings = replace(recipe.settings, head=folder) if recipe.head_files else recipe.settings
+            self._engine = engine = load_engine(recipe.location, settings)
+        # Replies and the report name what the user gave, and not where this machine found it.
+        engine.name, engine.settings = recipe.name, replace(engine.settings, head=recipe.settings.head)
+        self._results: dict[int, Result] = {}
+        self._runner = Runner(engine, self._record)
+        return Loaded(describe_engine(engine), _digest(recipe.location))
+
+    def exchange(self, lines: list[Line], wait: bool) -> Answers:
+        """Take new lines, and hand back those that have finished: at least one, with `wait`."""
+        runner = self._runner
+        for line in lines:
+            runner.submit(line)
+        runner.collect(down_to=runner.in_flight)
+        while wait and runner.in_flight and not self._results:
+            runner.collect(down_to=runner.in_flight - 1)
+        results, self._results = self._results, {}
+        return Answers(results, self._engine.stats())
+
+    def _record(self, line: Line, result: Result) -> None:
+        self._results[line.number] = result
+
+
+def _digest(model: str) -> str:
+    from intentkv_jax.model import find_model  # It imports jax, which the driver does without.
+
+    return digest_model(find_model(model))
