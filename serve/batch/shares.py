@@ -35,9 +35,7 @@ class Shares:
 def _find_cut(entries: Sequence[Entry], target: int) -> int | None:
     """The start of a session near `target`. None if the entries are all one session."""
     keys = [entry.key for entry in entries if entry.key]
-
-    def cost(at: int) -> tuple[int, int, int]:
-        distance = abs(at - target)
-        return max(distance - target // 4, 0), common_pieces(keys[at - 1], keys[at]), distance
-
-    return min((at for at in range(1, len(keys)) if not continues(keys[at - 1], keys[at])), key=cost, default=None)
+    starts = [at for at in range(1, len(keys)) if not continues(keys[at - 1], keys[at])]
+    if near := [at for at in starts if abs(at - target) <= target // 4]:
+        return min(near, key=lambda at: (common_pieces(keys[at - 1], keys[at]), abs(at - target)))
+    return min(starts, key=lambda at: abs(at - target), default=None)

@@ -116,6 +116,12 @@ def test_prompts_that_the_order_cannot_tell_apart_are_shared_out(run, cluster):
     assert [len(engine.requests) for engine in cluster.engines] == [30, 30, 30]
 
 
+def test_the_first_cut_falls_between_documents(run, cluster):
+    cluster.workers, counts = 2, {"a": 22, "b": 18}
+    assert run([chat_line(f"{name}{i}", f"{name * 600} {i}") for name in counts for i in range(counts[name])]) == 0
+    assert [len({text[0] for text in texts(engine)[:18]}) for engine in cluster.engines] == [1, 1]
+
+
 def test_a_quick_worker_takes_whole_sessions_from_a_slow_one(run, cluster):
     def prepare(engine):
         engine.settings = Settings(max_sequences=8 if len(cluster.engines) == 1 else 1)
