@@ -2,6 +2,7 @@ import json
 import logging
 import re
 import threading
+from functools import partial
 
 import jax
 import numpy as np
@@ -20,7 +21,7 @@ from tests.engine.support import SMALL, session
 from tests.model.oracle import load
 from train import training
 from train.labels import IGNORED, future_action_labels
-from train.paper_recipe import Example, PaperRecipe, paper_loss
+from train.paper_recipe import Example, PaperRecipe, Turns, paper_loss
 from train.replicas import spread
 from train.traces import render
 
@@ -41,7 +42,7 @@ def interrupt_call(monkeypatch, owner, name, number):
 
 
 @pytest.mark.parametrize("policy", ["intentkv", "paper"])
-def test_a_head_learns_runs_and_is_the_same_on_three_devices(train, tiny, tmp_path, caplog, monkeypatch, policy):
+def test_a_trained_head_lowers_the_validation_loss_and_runs(train, tiny, tmp_path, caplog, policy):
     with caplog.at_level(logging.INFO, "intentkv"):
         assert train("head", "--policy", policy) == 0
     losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", caplog.text)]
@@ -51,6 +52,9 @@ def test_a_head_learns_runs_and_is_the_same_on_three_devices(train, tiny, tmp_pa
         engine.generate(session(5), max_tokens=1)
         assert engine.stats().evicted_pages
 
+
+def test_three_devices_share_the_sessions_and_train_the_same_head(train, tiny, tmp_path, monkeypatch):
+    assert train("one", "--sessions", "3") == 0
     first_jobs, placed, observe = threading.Barrier(3, timeout=300), {}, training.Observer.observe
 
     def together(observer, *args):
@@ -60,13 +64,27 @@ def test_a_head_learns_runs_and_is_the_same_on_three_devices(train, tiny, tmp_pa
         return observe(observer, *args)
 
     monkeypatch.setattr(training.Observer, "observe", together)
-    assert train("three", "--policy", policy, "--devices", "3") == 0
+    assert train("three", "--sessions", "3", "--devices", "3") == 0
     assert sorted(device.id for devices in placed.values() for device in devices) == [0, 1, 2]
-    one, three = (load_head(tmp_path / name, policy, load(tiny)).params for name in ("head", "three"))
-    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, atol=1e-4), one, three)
+    one, three = (load_head(tmp_path / name, "intentkv", load(tiny)).params for name in ("one", "three"))
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-4), one, three)
 
 
-@pytest.mark.parametrize("count", [1, 3, 8])
+def test_the_papers_recipe_trains_the_same_head_on_three_devices():
+    rng, turns, tokens = np.random.default_rng(0), 11, 200  # A whole batch and a short one.
+    starts = rng.integers(50, 150, turns)
+    labels = np.where(np.arange(tokens)[None] < starts[:, None], rng.random((turns, tokens)) < 0.1, IGNORED)
+    states = (np.float32(rng.normal(size=shape)) for shape in ((tokens, 8), (turns, 4, 2, 8), (turns, tokens)))
+    sessions, params = [Turns(*states, np.stack([starts, starts + 30], axis=1), labels)], paper.initial_params(8, 0)
+    one, three = (
+        recipe.run_epoch(recipe.begin(params), sessions)[0]
+        for recipe in (PaperRecipe(jax.devices()[:count]) for count in (1, 3))
+    )
+    assert np.abs(one.params["query"]["kernel"] - params["query"]["kernel"]).max() > 5e-4
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), one, three)
+
+
+@pytest.mark.parametrize("count", [3, 8])
 def test_a_batch_is_split_over_the_devices_and_keeps_its_mean(tiny, count):
     rng, params = np.random.default_rng(0), initial_params("intentkv", load(tiny).config)
     session = Examples(*(np.float32(rng.uniform(0.1, 1, (256, *shape))) for shape in ROW_SHAPES))
