@@ -25,7 +25,7 @@ from pallas_kernels import Backend
 
 NARROW = QWEN3_8B | {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 1024}
 LIMITS = Limits(
-    heads=288,
+    placement=np.arange(288)[None],
     page_size=16,
     page_bytes=8192,
     pool_pages=int(POOL_BYTES // 8192),

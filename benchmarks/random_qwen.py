@@ -32,14 +32,14 @@ class Uneven(IntentKV):
 
 
 @cache
-def random_decoder(shape: str) -> Decoder:
+def random_decoder(shape: str, devices: int = 1) -> Decoder:
     claim_gpu_memory()
-    return Decoder.random(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"))
+    return Decoder.random(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"), devices=devices)
 
 
 def random_engine(shape: str, policy: str, chat: Chat | None = None, **settings: Any) -> Engine:
     """The learned policies get untrained heads, which cost what trained ones do."""
-    decoder, own = random_decoder(shape), None
+    decoder, own = random_decoder(shape, settings.get("tensor_parallel_size", 1)), None
     learned: dict[str, Any] = {"intentkv": Uneven, "paper": Paper}
     if policy in learned:
         own = learned[policy](Head(policy, shape, "", initial_params(policy, decoder.config)))

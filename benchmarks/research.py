@@ -27,7 +27,7 @@ FILL = 0.95
 
 def sessions_that_fit(engine: Engine, budget: int) -> int:
     limits = engine.limits
-    rows = limits.pool_pages // limits.heads * limits.page_size - SYSTEM
+    rows = limits.pool_columns * limits.page_size - SYSTEM
     return min(max(int(FILL * rows / mean_rows(budget)), 1), limits.max_sequences)
 
 

@@ -20,9 +20,11 @@ QWEN3_8B: dict[str, Any] = {
     "rms_norm_eps": 1e-6,
     "tie_word_embeddings": False,
 }
+QWEN25_14B = QWEN3_8B | {"model_type": "qwen2", "num_hidden_layers": 48, "num_attention_heads": 40}
+QWEN25_14B |= {"hidden_size": 5120, "intermediate_size": 13824, "vocab_size": 152064, "max_position_embeddings": 32768}
 SMALL = QWEN3_8B | {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
 SMALL |= {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 4096}
-SHAPES = {"qwen3-8b": QWEN3_8B, "small": SMALL}
+SHAPES = {"qwen3-8b": QWEN3_8B, "qwen2.5-14b": QWEN25_14B, "small": SMALL}
 QWEN3_SAMPLING: dict[str, Any] = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95}
 
 

@@ -43,10 +43,10 @@ class Core:
         self.stats = Stats(pool_pages=limits.pool_pages, free_pages=limits.pool_pages)
         self.programs = Programs(self.stats, backend)
         self.scheduler = Scheduler(limits, self.stats)
-        self.runner = Runner(decoder, policy, limits, backend, self.programs)
+        self.runner = runner = Runner(decoder, policy, limits, backend, self.programs)
         self.generations: dict[Sequence, Generation] = {}
         self._sampler = Sampler(decoder, known, limits, self.programs)
-        self._scorer = Scorer(policy, self.runner.cache, decoder.config, limits, backend, self.programs)
+        self._scorer = Scorer(policy, runner.cache, runner.params, decoder.split, limits, backend, self.programs)
         self._limits = limits
         self._in_flight: _InFlight | None = None
         self._scoring: list[tuple[Prune, Callable[[], np.ndarray]]] = []

@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from intentkv_jax.balance import balanced, measure_load, trial_settings
 from intentkv_jax.cache.prefix import Tokens, chain
 from intentkv_jax.chat import Chat
 from intentkv_jax.client import Client, Prompt, as_request
@@ -21,6 +22,7 @@ from intentkv_jax.device.programs import enable_compile_cache
 from intentkv_jax.errors import RequestError, SettingsError
 from intentkv_jax.generation import Generation
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
+from intentkv_jax.model.split import WHOLE
 from intentkv_jax.policies import Policy
 from intentkv_jax.policies.choice import choose_policy
 from intentkv_jax.probe import Probe, Tap
@@ -51,19 +53,23 @@ class Engine(Client):
         policy: Policy | None = None,
     ) -> None:
         """`policy` is one of your own, in place of the one that `settings` names."""
+        if (devices := decoder.split.devices) != settings.tensor_parallel_size:
+            raise SettingsError(f"tensor_parallel_size must be {devices}, for which the decoder was loaded.")
         if settings.compile_cache:
             enable_compile_cache()
         generation_config = generation_config or {}
         backend = Backend.choose(settings.kernels)
+        if devices > 1 and backend.interpret and backend.kernels == "mosaic-gpu":
+            raise SettingsError("Pallas's GPU interpreter runs on one device only. Choose other kernels.")
         self.name, self.chat, self.config = name, chat, decoder.config
         self.policy = policy or choose_policy(settings, decoder, chat, backend)
         self._check_budget(settings.budget, SettingsError)
         self.sampling = Sampling.of_model(generation_config)
-        self.limits = limits = sizing.choose_limits(settings, self.config, decoder.dtype)
+        self.limits = limits = sizing.choose_limits(settings, decoder.split, decoder.dtype)
         self.settings = replace(
             settings,
             dtype=decoder.dtype.name,
-            kv_memory=limits.pool_pages * limits.page_bytes,
+            kv_memory=limits.pool_pages // devices * limits.page_bytes,
             max_model_len=limits.max_model_len,
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.step_sizes[-1],
@@ -73,21 +79,13 @@ class Engine(Client):
         core = Core(decoder, min(chat.vocab_size, self.config.vocab_size), self.policy, limits, backend)
         self.kernels = backend.describe(core.runner.cache.pool)
         """The implementation that runs each operation."""
-        self.logits = partial(jax.jit(Decoder.logits), decoder.replace(layers=()))
+        ends = decoder.replace(layers=())
+        self.logits = partial(decoder.split.jit(Decoder.logits, (ends.specs, WHOLE)), ends)
         """Float32 logits for the hidden states of a `Probe`."""
         self._stats, self._worker = core.stats, Worker(core)
         self.stopped = self._worker.stopped
         """A future that is done once the engine takes no more requests. Its result is the error, if a step failed."""
         self._close = weakref.finalize(self, self._worker.close)
-        logger.info(
-            "%s on %s in %s: policy %s, budget %s, %.2f GB of KV, kernels: %s",
-            *(name, backend.platform, decoder.dtype, self.policy.name, settings.budget),
-            limits.pool_pages * limits.page_bytes / 1e9,
-            ", ".join(f"{operation} {path}" for operation, path in self.kernels.items()),
-        )
-        logger.info("Sampling defaults: %s", self.sampling)
-        if self.policy.evicts and chat.markers is None:
-            logger.warning("The model's chat template marks no assistant turns, so nothing will be evicted.")
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **fields: Any) -> Self:
@@ -103,8 +101,15 @@ class Engine(Client):
         sizing.check_context(settings, config)
         sizing.claim_gpu_memory()
         chat, generation_config = Chat.from_folder(folder), read_generation_config(folder)
-        decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype))
-        return cls(decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy)
+        decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype), settings.tensor_parallel_size)
+        if settings.tensor_parallel_size > 1:
+            with cls(decoder, chat, trial_settings(settings, decoder), name=str(model), policy=policy) as trial:
+                policy = trial.policy
+                split = decoder.split if policy.one_kept_set else balanced(decoder.split, measure_load(trial))
+            decoder = decoder.with_heads_as(split)
+        engine = cls(decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy)
+        engine._announce()
+        return engine
 
     def encode(self, prompt: Prompt, **options: Any) -> Tokens:
         """The token ids that a prompt runs as."""
@@ -150,6 +155,19 @@ class Engine(Client):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _announce(self) -> None:
+        settings, limits = self.settings, self.limits
+        where = f"{limits.devices} x " * (limits.devices > 1) + jax.default_backend()
+        logger.info(
+            "%s on %s in %s: policy %s, budget %s, %.2f GB of KV, kernels: %s",
+            *(self.name, where, settings.dtype, self.policy.name, settings.budget),
+            limits.pool_pages * limits.page_bytes / 1e9,
+            ", ".join(f"{operation} {path}" for operation, path in self.kernels.items()),
+        )
+        logger.info("Sampling defaults: %s", self.sampling)
+        if self.policy.evicts and self.chat.markers is None:
+            logger.warning("The model's chat template marks no assistant turns, so nothing will be evicted.")
 
     def _start(self, request: Request, on_delta: Callable[[Delta], object] | None = None) -> Future[Reply]:
         generation = self._prepare(request, on_delta)

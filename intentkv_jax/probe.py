@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from jaxtyping import Float, Int
 
+from intentkv_jax.cache.slot_map import SlotMap
 from intentkv_jax.reply import Reply, Usage
 from intentkv_jax.scheduling.step import Chunk
 
@@ -16,6 +17,8 @@ class Probe:
     """The final hidden states, from the position asked for to the prompt's end. `Engine.logits` takes them."""
     holders: Int[np.ndarray, " logical_pages"]
     """How many heads hold each logical page at the prompt's end."""
+    pages: Int[np.ndarray, " heads"]
+    """How many pages each head holds there."""
     usage: Usage
 
 
@@ -25,13 +28,13 @@ class Tap:
 
     start: int
     hidden: np.ndarray
-    holders: np.ndarray = field(init=False)
+    slots: SlotMap = field(init=False)
 
     def read(self, chunk: Chunk, states: Float[np.ndarray, "chunk hidden"]) -> None:
         if (first := max(chunk.start, self.start)) < chunk.end:
             self.hidden[first - self.start : chunk.end - self.start] = states[first - chunk.start :]
         if chunk.samples:
-            self.holders = chunk.seat.slots.holders()
+            self.slots = chunk.seat.slots
 
     def follow(self, reply: Future[Reply]) -> Future[Probe]:
         probe: Future[Probe] = Future()
@@ -41,7 +44,8 @@ class Tap:
                 if error := reply.exception():
                     probe.set_exception(error)
                 else:
-                    probe.set_result(Probe(self.hidden, self.holders, reply.result().usage))
+                    pages = self.slots.counts + len(self.slots.tail)
+                    probe.set_result(Probe(self.hidden, self.slots.holders(), pages, reply.result().usage))
 
         probe.add_done_callback(lambda _: reply.cancel())
         reply.add_done_callback(finish)

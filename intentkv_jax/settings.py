@@ -31,7 +31,7 @@ class Settings:
     dtype: str = "auto"
     """`auto` is float32 on the CPU and bfloat16 on an accelerator."""
     kv_memory: int | None = None
-    """The pool's size in bytes. None sizes it from free memory."""
+    """The size of each device's pool, in bytes. None sizes it from free memory."""
     max_model_len: int | None = None
     """None is the model's own context, with YaRN's extension if there is one."""
     yarn_factor: float | None = None
@@ -42,6 +42,8 @@ class Settings:
     """The most requests that run at once. None suits the device."""
     max_step_tokens: int | None = None
     """The most tokens in one step. None suits the device."""
+    tensor_parallel_size: int = 1
+    """How many devices share the model and the cache."""
     kernels: str = "auto"
     """`gpu` or `tpu` on another device runs those kernels in Pallas's interpreter."""
     compile_cache: bool = True
@@ -54,7 +56,7 @@ class Settings:
                 raise SettingsError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
         optional = ("kv_memory", "max_model_len", "yarn_original_length", "max_sequences", "max_step_tokens")
         given = [name for name in optional if getattr(self, name) is not None]
-        for name in given if self.budget == "auto" else ["budget", *given]:
+        for name in ("tensor_parallel_size", *given, *(() if self.budget == "auto" else ("budget",))):
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, int) or value < 1:
                 raise SettingsError(f"{name} must be a positive integer, not {value!r}.")

@@ -38,7 +38,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--ablate", metavar="PARTS", help="parts of the policy to switch off, separated by commas")
     add("--page-size", type=int, choices=PAGE_SIZES, help="rows in a KV page (default: %(default)s)")
     add("--dtype", choices=DTYPES, help="of weights and KV (default: %(default)s)")
-    add("--kv-memory", type=parse_size, metavar="SIZE", help="as 55GB or 512MiB (default: from free memory)")
+    add("--kv-memory", type=parse_size, metavar="SIZE", help="a device, as 55GB or 512MiB (default: what is free)")
     add("--max-model-len", type=int, metavar="TOKENS", help="prompt plus reply (default: the model's context)")
     add("--yarn-factor", type=float, metavar="X", help="stretch the context with YaRN")
     add(
@@ -49,6 +49,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     )
     add("--max-sequences", type=int, metavar="N", help="requests running at once (default: by device)")
     add("--max-step-tokens", type=int, metavar="TOKENS", help="tokens in one step (default: by device)")
+    add("--tensor-parallel-size", type=int, metavar="N", help="devices that share the model (default: %(default)s)")
     add("--kernels", choices=KERNELS, help="which kernels run (default: %(default)s)")
     parser.set_defaults(**asdict(Settings()))
 

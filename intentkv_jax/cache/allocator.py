@@ -1,41 +1,73 @@
-"""Reference counts and the free list of the pool's pages."""
+"""Reference counts and the free lists of the pool's pages."""
 
 import numpy as np
 from jaxtyping import Int
 
-from pallas_kernels import SENTINEL
-
-type Pages = Int[np.ndarray, " n"]
+from intentkv_jax.cache.slot_map import Pages, SlotMap
 
 
 class PageAllocator:
-    """A page is free exactly when nothing refers to it. The sentinel is never handed out.
+    """A page is free exactly when no slot map that is held has it. No sentinel is ever handed out.
 
-    One call names each page at most once, as a slot map does.
+    The slot maps of one session share most of their arrays. So holders are counted by array, and a page's count is
+    the number of held arrays that name it: holding a map again touches no page.
     """
 
-    def __init__(self, pages: int) -> None:
-        self.capacity = pages
-        self.free = pages
-        self.references = np.zeros(pages + 1, np.int32)
-        self._stack = np.arange(pages, SENTINEL, -1, dtype=np.int32)
+    def __init__(self, pages: int, placement: Int[np.ndarray, "devices own_heads"]) -> None:
+        devices, own = len(placement), pages // len(placement)
+        self._placement, self._stride = placement, own + 1
+        self._holders: dict[int, int] = {}
+        self._references = np.zeros(pages + devices, np.int32)
+        self._stacks = np.arange(pages + devices, dtype=np.int32).reshape(devices, -1)[:, :0:-1].copy()
+        self._free = [own] * devices
 
-    def allocate(self, count: int) -> Pages:
-        if count > self.free:
-            raise MemoryError(f"{count} pages were asked for, and {self.free} are free.")
-        self.free -= count
-        pages = self._stack[self.free : self.free + count].copy()
-        self.references[pages] = 1
-        return pages
+    @property
+    def free(self) -> int:
+        return sum(self._free)
 
-    def retain(self, pages: Pages) -> None:
-        np.add.at(self.references, pages, np.int32(1))
+    @property
+    def free_columns(self) -> int:
+        """How many more pages every head can have. The fullest device decides."""
+        return min(self._free) // self._placement.shape[1]
 
-    def release(self, pages: Pages) -> None:
-        np.subtract.at(self.references, pages, np.int32(1))
-        freed = pages[self.references.take(pages) == 0]
-        self._stack[self.free : self.free + len(freed)] = freed
-        self.free += len(freed)
+    def allocate(self, columns: int) -> tuple[Pages, ...]:
+        """Columns of one page for each head, on that head's device. The caller holds them."""
+        if columns > self.free_columns:
+            raise MemoryError(f"{columns} pages a head were asked for, and {self.free_columns} are free.")
+        pages = np.empty((columns, self._placement.size), np.int32)
+        for device, heads in enumerate(self._placement):
+            end = self._free[device]
+            self._free[device] = start = end - columns * len(heads)
+            pages[:, heads] = self._stacks[device, start:end].reshape(columns, -1)
+        self._references.put(pages, 1)
+        # Copies, since a view would keep all the others in memory.
+        held = tuple(map(np.copy, pages))
+        self._holders.update(dict.fromkeys(map(id, held), 1))
+        return held
+
+    def retain(self, slots: SlotMap) -> None:
+        for array in (slots.physical, *slots.tail):
+            count = self._holders.get(id(array), 0)
+            self._holders[id(array)] = count + 1
+            if not count:
+                np.add.at(self._references, array, np.int32(1))
+
+    def release(self, slots: SlotMap) -> None:
+        unheld = []
+        for array in (slots.physical, *slots.tail):
+            if count := self._holders.pop(id(array)) - 1:
+                self._holders[id(array)] = count
+            else:
+                unheld.append(array)
+        if not unheld:
+            return
+        pages = np.concatenate(unheld, dtype=np.intp)
+        self._references[pages] = left = self._references.take(pages) - 1
+        freed = pages.compress(left == 0)
+        for device, start in enumerate(self._free):
+            own = freed if len(self._free) == 1 else freed.compress(freed // self._stride == device)
+            self._free[device] += len(own)
+            self._stacks[device, start : start + len(own)] = own
 
     def free_pages(self) -> Pages:
-        return self._stack[: self.free]
+        return np.concatenate([stack[:free] for stack, free in zip(self._stacks, self._free, strict=True)])

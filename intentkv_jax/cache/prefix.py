@@ -72,7 +72,7 @@ _tail = attrgetter("tail")
 
 
 class PrefixCache:
-    """Each snapshot holds one reference to each of its pages."""
+    """Each snapshot holds its slot map."""
 
     def __init__(self, allocator: PageAllocator) -> None:
         self.clock = 0
@@ -96,12 +96,12 @@ class PrefixCache:
         return max(matches, key=lambda match: match[1])
 
     def put(self, snapshot: Snapshot) -> None:
-        """Take over the caller's references to the snapshot's pages."""
+        """Take over the caller's hold on the snapshot's slot map."""
         filed = self._by_key.setdefault(snapshot.key, [])
         at = bisect.bisect_left(filed, snapshot.tail, key=_tail)
         following = filed[at] if at < len(filed) else None
         if following and following.tail.startswith(snapshot.tail) and following.is_system >= snapshot.is_system:
-            self._allocator.release(snapshot.slots.pages())
+            self._allocator.release(snapshot.slots)
             self.touch(following, Standing.CURRENT)
             return
         filed.insert(at, snapshot)
@@ -119,9 +119,9 @@ class PrefixCache:
         snapshot.last_used = self.clock
         self._by_standing[snapshot.standing][snapshot] = None
 
-    def reclaim(self, pages: int, spare: Callable[[Snapshot], bool] = lambda _: False) -> bool:
-        """Drop snapshots until `pages` are free. Returns whether they are."""
-        return self._drop_until(lambda: self._allocator.free >= pages, spare)
+    def reclaim(self, columns: int, spare: Callable[[Snapshot], bool] = lambda _: False) -> bool:
+        """Drop snapshots until `columns` pages a head are free. Returns whether they are."""
+        return self._drop_until(lambda: self._allocator.free_columns >= columns, spare)
 
     def _drop_until(self, done: Callable[[], bool], spare: Callable[[Snapshot], bool]) -> bool:
         while not done():
@@ -138,4 +138,4 @@ class PrefixCache:
             del self._by_key[snapshot.key]
         del self._by_standing[snapshot.standing][snapshot]
         self._host_bytes -= snapshot.host_bytes
-        self._allocator.release(snapshot.slots.pages())
+        self._allocator.release(snapshot.slots)

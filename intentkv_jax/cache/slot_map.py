@@ -6,8 +6,9 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Int
 
-from intentkv_jax.cache.allocator import Pages
 from pallas_kernels import SENTINEL
+
+type Pages = Int[np.ndarray, " n"]
 
 
 def ranks(counts: Int[np.ndarray, " heads"], starts: Int[np.ndarray, " heads"]) -> Int[np.ndarray, " n"]:
@@ -65,8 +66,8 @@ class SlotMap:
         older = np.bincount(self.logical, minlength=self.tail_start)
         return np.pad(older, (0, len(self.tail)), constant_values=len(self.counts))
 
-    def extend(self, columns: Int[np.ndarray, "columns heads"]) -> Self:
-        return replace(self, tail=(*self.tail, *columns))
+    def extend(self, columns: tuple[Pages, ...]) -> Self:
+        return replace(self, tail=self.tail + columns)
 
     def cut(self, columns: int) -> Self:
         """The first `columns` logical pages. The cut must lie in the tail."""

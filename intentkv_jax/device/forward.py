@@ -1,4 +1,4 @@
-"""The model's pass over one flat batch of tokens, on the paged cache."""
+"""The model's pass over one flat batch of tokens, on the paged cache. Each stage is one device's share of it."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
-from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
+from intentkv_jax.device.paged_cache import PagedCache
 from intentkv_jax.model import Decoder, Layer
 from intentkv_jax.model.decoder import Hidden, Queries
 from intentkv_jax.model.rope import Rotation
+from intentkv_jax.model.split import NOWHERE, PARTS, WHOLE
 from intentkv_jax.policies import Policy
 from intentkv_jax.policies.statistics import AttentionReceived, QueryMemory
 from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits
@@ -22,15 +23,30 @@ SAMPLED = -1
 """In place of a token id: the seat's last sampled token, which the host has not seen yet."""
 
 
+class Entry[T](NamedTuple):
+    """A row of `Batch.chunks`."""
+
+    seat: T
+    position: T
+    length: T
+    observed_from: T
+    fixed: T
+    """How many leading pages are never evicted."""
+    shared: T | int = 0
+    """How many leading pages equal the previous chunk's."""
+
+
 class Batch(NamedTuple):
     """A step's chunks, packed in order. Padding chunks have length 0."""
 
-    tokens: Int[Array, " tokens"]
-    chunks: Int[Array, "6 chunks"]
-    """Each chunk's seat, first position, length and first observed position, then how many of its pages are never
-    evicted, and how many equal the previous chunk's."""
-    evicted: Int[Array, "chunks heads"]
+    tokens: Int[np.ndarray, " tokens"]
+    chunks: Int[np.ndarray, "chunks fields"]
+    evicted: Int[np.ndarray, "chunks heads"]
     """How many pages each head has lost."""
+
+    @classmethod
+    def empty(cls, tokens: int, chunks: int, heads: int) -> "Batch":
+        return cls(*(np.zeros(shape, np.int32) for shape in (tokens, (chunks, len(Entry._fields)), (chunks, heads))))
 
 
 class Outputs(NamedTuple):
@@ -38,7 +54,10 @@ class Outputs(NamedTuple):
     last_hidden: Float[Array, "seats hidden"]
     """By chunk: the state of its last token."""
     sums: tuple[Float[Array, "..."], ...]
-    """The policy's statistic, for the chunks that have observed tokens, in order."""
+    """The policy's statistic, for the chunks that have observed tokens, in order. Each is the devices' parts."""
+
+
+OUTPUT_SPECS = Outputs(WHOLE, WHOLE, PARTS)  # type: ignore[arg-type]
 
 
 class Plan(NamedTuple):
@@ -64,7 +83,7 @@ def prepare(
     backend: Backend,
 ) -> tuple[Hidden, Plan]:
     config, page_size, count = decoder.config, limits.page_size, len(batch.tokens)
-    seat, first_position, length, observed_from, fixed, shared = batch.chunks
+    seat, first_position, length, observed_from, fixed, shared = jnp.unstack(batch.chunks, axis=1)
     end = jnp.cumsum(length)
     start = end - length
     index = jnp.arange(count)
@@ -73,9 +92,11 @@ def prepare(
     positions = jnp.where(real, first_position[chunk] + index - start[chunk], 0)
     x, rotation = decoder.embed(jnp.where(batch.tokens == SAMPLED, last_tokens[seat[chunk]], batch.tokens), positions)
 
-    offset = (seat[:, None] * limits.heads + jnp.arange(limits.heads)[None]) * limits.table_width
-    rows_before = first_position[:, None] - batch.evicted * page_size
-    entry = (offset - batch.evicted)[chunk] + (positions // page_size)[:, None]
+    evicted = decoder.split.own_heads(jnp.asarray(batch.evicted))
+    heads = evicted.shape[1]
+    offset = (seat[:, None] * heads + jnp.arange(heads)[None]) * limits.table_width
+    rows_before = first_position[:, None] - evicted * page_size
+    entry = (offset - evicted)[chunk] + (positions // page_size)[:, None]
 
     def by_layer(heads: Array) -> Array:
         return heads.reshape(len(heads), config.num_layers, -1).swapaxes(0, 1)
@@ -97,7 +118,7 @@ def prepare(
     return x, Plan(
         rotation=rotation,
         page=by_layer(jnp.where(real[:, None], cache.table[entry], NOWHERE)),
-        row=jnp.broadcast_to((positions % page_size)[:, None], (count, config.num_kv_heads)),
+        row=jnp.broadcast_to((positions % page_size)[:, None], (count, heads // config.num_layers)),
         works=jax.vmap(plan_layer)(segments(start, length, offset, rows_before)),
         observed=segments(*(field.at[which].get(mode="fill", fill_value=0) for field in observed)),
         last=jnp.pad(jnp.maximum(end - 1, 0), (0, limits.max_sequences - len(end))),
@@ -158,7 +179,7 @@ def conclude(
         sums = sum(seen)
     if cache.residuals is not None:
         page = plan.page.swapaxes(0, 1).reshape(len(plan.row), -1)
-        residuals = policy.annotate(params, jnp.stack(states[:-1], axis=1))
+        residuals = decoder.split.own_heads(policy.annotate(params, jnp.stack(states[:-1], axis=1)))
         cache = cache._replace(residuals=cache.residuals.at[page, plan.row[:, :1]].set(residuals, mode="drop"))
     hidden = decoder.finish(states[-1])
     return cache, Outputs(hidden, hidden[plan.last], tuple(sums))
@@ -179,8 +200,24 @@ class Forward(NamedTuple):
             partial(conclude, policy=policy),
         )
 
+    def fused(self, decoder: Decoder, outputs: Any) -> jax.stages.Wrapped:
+        """One program over all devices. `outputs` are the specs of what `conclude` gives beside the cache."""
+        inputs = (decoder.specs, PARTS, WHOLE, WHOLE, WHOLE)
+        return decoder.split.jit_each(self.__call__, inputs, (PARTS, outputs), donate_argnums=1)
+
+    def staged(self, decoder: Decoder, outputs: Any, **options: Any) -> "Forward":
+        """A program for each stage. All layers share one, so it compiles quickly."""
+        jit: Any = partial(decoder.split.jit_each, **options)
+        specs = decoder.specs
+        ends = specs.replace(layers=())
+        return Forward(
+            jit(self.prepare, (ends, PARTS, WHOLE, WHOLE), PARTS),
+            jit(self.run_layer, (specs.layers[0], PARTS, PARTS, PARTS, WHOLE), PARTS, donate_argnums=1),
+            jit(self.conclude, (ends, PARTS, WHOLE, PARTS, PARTS, PARTS), (PARTS, outputs), donate_argnums=1),
+        )
+
     def __call__(
-        self, decoder: Decoder, cache: PagedCache, params: Any, last_tokens: Int[Array, " seats"], batch: Batch
+        self, decoder: Decoder, cache: PagedCache, params: Any, last_tokens: Int[ArrayLike, " seats"], batch: Batch
     ) -> tuple[PagedCache, Any]:
         ends = decoder.replace(layers=())
         x, plan = self.prepare(ends, cache, last_tokens, batch)

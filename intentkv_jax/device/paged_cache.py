@@ -7,14 +7,23 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from intentkv_jax.model.split import PARTS, Split
 from intentkv_jax.scheduling.limits import Limits
 from pallas_kernels import Backend, Pool, gather_pages
 
-NOWHERE = 2**31 - 1
-"""Pads a list of indices: writes to it are dropped."""
+
+def table_entries(limits: Limits) -> int:
+    """On one device. The TPU kernel reads the table in windows of 1,024 entries."""
+    entries = limits.max_sequences * limits.heads // limits.devices * limits.table_width
+    return entries + -entries % 1024
 
 
 class PagedCache(NamedTuple):
+    """Each device has its own part of every array, with its own sentinel.
+
+    The host numbers pages and entries through all the parts, and each device picks out its own.
+    """
+
     pool: Pool
     table: Int[Array, " entries"]
     """The live pages of each seat's heads, in order: `table_width` entries for each (seat, head)."""
@@ -22,28 +31,30 @@ class PagedCache(NamedTuple):
     """What the policy noted of each row when it was written."""
 
     @classmethod
-    def create(cls, limits: Limits, head_dim: int, dtype: DTypeLike, annotated: bool) -> "PagedCache":
-        entries = limits.max_sequences * limits.heads * limits.table_width
+    def create(cls, limits: Limits, split: Split, dtype: DTypeLike, annotated: bool) -> "PagedCache":
+        pages, parts = limits.pool_pages + limits.devices, split.sharding(PARTS)
         return cls(
-            jnp.zeros((limits.pool_pages + 1, 2, limits.page_size, head_dim), dtype),
-            # The TPU kernel reads the table in windows of 1,024 entries.
-            jnp.zeros(entries + -entries % 1024, jnp.int32),
-            jnp.zeros((limits.pool_pages + 1, limits.page_size)) if annotated else None,
+            jnp.zeros((pages, 2, limits.page_size, split.config.head_dim), dtype, device=parts),
+            jnp.zeros(limits.devices * table_entries(limits), jnp.int32, device=parts),
+            jnp.zeros((pages, limits.page_size), device=parts) if annotated else None,
         )
 
 
-def set_entries(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"]) -> PagedCache:
+def set_entries(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: Split) -> PagedCache:
+    entries, pages = split.own_index(entries, cache.table), split.own_index(pages, cache.pool)
     return cache._replace(table=cache.table.at[entries].set(pages, mode="drop"))
 
 
-def add_pages(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"]) -> PagedCache:
+def add_pages(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: Split) -> PagedCache:
     """Hand out fresh pages. They are cleared because a masked NaN would still reach the output: 0 * NaN."""
-    return set_entries(cache._replace(pool=cache.pool.at[pages].set(0, mode="drop")), entries, pages)
+    pool = cache.pool.at[split.own_index(pages, cache.pool)].set(0, mode="drop")
+    return set_entries(cache._replace(pool=pool), entries, pages, split)
 
 
 def copy_pages(
-    cache: PagedCache, source: Int[Array, " heads"], target: Int[Array, " heads"], backend: Backend
+    cache: PagedCache, source: Int[Array, " heads"], target: Int[Array, " heads"], split: Split, backend: Backend
 ) -> PagedCache:
+    source, target = (split.own_index(split.own_heads(pages, 0), cache.pool) for pages in (source, target))
     # Fused with the write, the read would make XLA copy the whole pool.
     rows = jax.lax.optimization_barrier(gather_pages(cache.pool, source, backend))
     if cache.residuals is not None:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -44,10 +44,10 @@ class Programs:
         self._compiled: dict[Hashable, Any] = {}
         self._options = compiler_options(backend)
 
-    def define(self, key: Hashable, function: Callable[..., Any], *like: Any, donate: int | None = None) -> None:
+    def define(self, key: Hashable, jitted: jax.stages.Wrapped, *like: Any) -> None:
         """`like` are arguments of the right shapes. In their place, one function may give them when needed."""
         source = like[0] if len(like) == 1 and callable(like[0]) else shapes_of(like)
-        self._sources[key] = jax.jit(function, donate_argnums=donate), source
+        self._sources[key] = jitted, source
 
     def trace(self, key: Hashable) -> jax.stages.Traced:
         function, source = self._sources[key]

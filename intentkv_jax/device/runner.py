@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
-from intentkv_jax.cache.allocator import Pages
-from intentkv_jax.cache.slot_map import SlotMap, ranks
+from intentkv_jax.cache.slot_map import Pages, SlotMap, ranks
 from intentkv_jax.device import paged_cache
-from intentkv_jax.device.forward import SAMPLED, Batch, Forward, Outputs
-from intentkv_jax.device.paged_cache import NOWHERE, PagedCache
+from intentkv_jax.device.forward import OUTPUT_SPECS, SAMPLED, Batch, Entry, Forward, Outputs
+from intentkv_jax.device.paged_cache import PagedCache, table_entries
 from intentkv_jax.device.programs import Programs, shapes_of
 from intentkv_jax.model import Decoder
+from intentkv_jax.model.split import NOWHERE, PARTS, WHOLE
 from intentkv_jax.policies import Policy
 from intentkv_jax.scheduling.limits import Limits, fit
 from intentkv_jax.scheduling.step import Chunk, Step
@@ -26,8 +27,11 @@ INSTALL_COLUMNS = 512
 class Runner:
     def __init__(self, decoder: Decoder, policy: Policy, limits: Limits, backend: Backend, programs: Programs) -> None:
         self._decoder, self._limits, self._programs = decoder, limits, programs
-        self.cache = PagedCache.create(limits, decoder.config.head_dim, decoder.dtype, policy.annotates)
-        self._params = policy.params
+        split = decoder.split
+        self.cache = PagedCache.create(limits, split, decoder.dtype, policy.annotates)
+        self.params = split.put(policy.params)
+        device, rank = np.divmod(split.by_head(np.arange(limits.heads, dtype=np.int32)), limits.heads // limits.devices)
+        self._first_offsets = device * table_entries(limits) + rank * limits.table_width
         # An accelerator wants one launch for the whole pass. The CPU loses nothing by a call a layer, and so
         # compiles one layer instead of all.
         self._staged = backend.platform == "cpu"
@@ -39,7 +43,8 @@ class Runner:
             ("copy", partial(paged_cache.copy_pages, backend=backend), 1),
         ):
             indices = np.zeros(columns * limits.heads, np.int32)
-            programs.define(name, function, self.cache, indices, indices, donate=0)
+            program = split.jit_each(partial(function, split=split), (PARTS, WHOLE, WHOLE), PARTS, donate_argnums=0)
+            programs.define(name, program, self.cache, indices, indices)
 
     def run(self, step: Step, last_tokens: jax.Array) -> Outputs | None:
         for source, target in step.copies:
@@ -47,14 +52,14 @@ class Runner:
         for seat, slots in step.installs:
             self._update(self._programs["install"], INSTALL_COLUMNS, self._entries(seat, slots), slots.pages())
         if step.growth:
-            entries = np.concatenate([self._offsets(growth.seat) + growth.ranks for growth in step.growth])
-            pages = np.concatenate([growth.pages for growth in step.growth])
-            self._update(self._programs["grow"], GROWTH_COLUMNS, entries.reshape(-1), pages.reshape(-1))
+            entries = [self._tail_entries(seat, slots, len(slots.tail), len(new)) for seat, slots, new in step.growth]
+            pages = [column for growth in step.growth for column in growth.columns]
+            self._update(self._programs["grow"], GROWTH_COLUMNS, np.concatenate(entries), np.concatenate(pages))
         if not step.chunks:
             return None
         size = fit(self._limits.step_sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
         run = self._forward(size)
-        self.cache, outputs = run(self._decoder, self.cache, self._params, last_tokens, self._pack(step.chunks, size))
+        self.cache, outputs = run(self._decoder, self.cache, self.params, last_tokens, self._pack(step.chunks, size))
         for total in outputs.sums[: sum(chunk.observed_from < chunk.end for chunk in step.chunks)]:
             total.copy_to_host_async()
         return outputs
@@ -63,9 +68,12 @@ class Runner:
         programs, decoder, cache = self._programs, self._decoder, shapes_of(self.cache)
         inputs = (np.zeros(self._limits.max_sequences, np.int32), self._pack([], size))
         if not self._staged:
-            programs.define(("forward", size), forward.__call__, decoder, cache, self._params, *inputs, donate=1)
+            programs.define(
+                ("forward", size), forward.fused(decoder, OUTPUT_SPECS), decoder, cache, self.params, *inputs
+            )
             return
-        ends, layers, params = decoder.replace(layers=()), decoder.layers, self._params
+        ends, layers, params = decoder.replace(layers=()), decoder.layers, self.params
+        stages: Any = forward.staged(decoder, OUTPUT_SPECS)
 
         def layer_inputs() -> tuple:
             return layers[0], cache, *programs.trace(("prepare", size)).out_info, np.int32(0)
@@ -74,9 +82,9 @@ class Runner:
             _, x, seen = programs.trace(("run_layer", size)).out_info
             return ends, cache, params, layer_inputs()[3], [x] * (len(layers) + 1), [seen] * len(layers)
 
-        programs.define(("prepare", size), forward.prepare, ends, cache, *inputs)
-        programs.define(("run_layer", size), forward.run_layer, layer_inputs, donate=1)
-        programs.define(("conclude", size), forward.conclude, last_inputs, donate=1)
+        programs.define(("prepare", size), stages.prepare, ends, cache, *inputs)
+        programs.define(("run_layer", size), stages.run_layer, layer_inputs)
+        programs.define(("conclude", size), stages.conclude, last_inputs)
 
     def _forward(self, size: int) -> Callable[..., tuple[PagedCache, Outputs]]:
         if not self._staged:
@@ -86,13 +94,16 @@ class Runner:
 
     def _offsets(self, seat: int) -> Int[np.ndarray, " heads"]:
         limits = self._limits
-        return (seat * limits.heads + np.arange(limits.heads, dtype=np.int32)) * limits.table_width
+        return self._first_offsets + seat * limits.heads // limits.devices * limits.table_width
 
     def _entries(self, seat: int, slots: SlotMap) -> Int[np.ndarray, " n"]:
         """The table entry of each of `slots.pages()`."""
-        offsets = self._offsets(seat)
-        tail = (offsets + slots.counts)[None] + np.arange(len(slots.tail), dtype=np.int32)[:, None]
-        return np.concatenate([ranks(slots.counts, offsets), tail.reshape(-1)])
+        older = ranks(slots.counts, self._offsets(seat))
+        return np.concatenate([older, self._tail_entries(seat, slots, 0, len(slots.tail))])
+
+    def _tail_entries(self, seat: int, slots: SlotMap, first: int, count: int) -> Int[np.ndarray, " n"]:
+        columns = np.arange(first, first + count, dtype=np.int32)
+        return ((self._offsets(seat) + slots.counts)[None] + columns[:, None]).reshape(-1)
 
     def _update(
         self, program: Callable[..., PagedCache], columns: int, entries: Int[np.ndarray, " n"], pages: Pages
@@ -104,9 +115,7 @@ class Runner:
             self.cache = program(self.cache, *padded[:, start : start + size])
 
     def _pack(self, chunks: list[Chunk], size: int) -> Batch:
-        count = min(size, self._limits.max_sequences)
-        tokens, table = np.zeros(size, np.int32), np.zeros((6, count), np.int32)
-        evicted = np.zeros((count, self._limits.heads), np.int32)
+        tokens, table, evicted = batch = Batch.empty(size, min(size, self._limits.max_sequences), self._limits.heads)
         at, held_system = 0, None
         for index, (seat, start, end, observed_from, _) in enumerate(chunks):
             sequence, length = seat.sequence, end - start
@@ -114,7 +123,7 @@ class Runner:
             system, is_past = sequence.system, start >= sequence.system.position
             shared = system.position // self._limits.page_size if is_past and system.key == held_system else 0
             held_system = system.key if is_past else None
-            table[:, index] = seat.index, start, length, observed_from, sequence.fixed_columns, shared
+            table[index] = Entry(seat.index, start, length, observed_from, sequence.fixed_columns, shared)
             evicted[index] = seat.slots.tail_start - seat.slots.counts
             at += length
-        return Batch(tokens, table, evicted)  # type: ignore[arg-type]
+        return batch

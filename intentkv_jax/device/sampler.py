@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, UInt
 from intentkv_jax.device.draw import SHORTLIST, History, Reach, Rows, draw, log_probabilities
 from intentkv_jax.device.programs import Programs
 from intentkv_jax.model import Decoder
+from intentkv_jax.model.split import WHOLE
 from intentkv_jax.sampling import Sampling
 from intentkv_jax.scheduling.limits import Limits, fit
 from intentkv_jax.scheduling.step import Seat
@@ -48,9 +49,10 @@ class Sampler:
         self._programs, self._vocab, self._seats = programs, config.vocab_size, seats
         self._decoder = decoder.replace(layers=())
         self._sizes = (*(size for size in limits.step_sizes[:3] if size < seats), seats)
-        self.history = History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32))
+        self._put, jit = decoder.split.put, decoder.split.jit
+        self.history = self._put(History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32)))
         words = -(-self._vocab // 32)
-        self._anything = {size: jax.device_put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes}
+        self._anything = {size: self._put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes}
 
         def logits(decoder: Decoder, hidden: Array, chunks: Array) -> Array:
             return decoder.logits(hidden[chunks])
@@ -59,14 +61,15 @@ class Sampler:
             return history._replace(counts=history.counts.at[seat].set(counts))
 
         hidden = jax.ShapeDtypeStruct((seats, config.hidden_size), decoder.dtype)
-        programs.define("counts", set_counts, self.history, np.int32(0), np.zeros(self._vocab, np.uint32), donate=0)
+        counts, specs = np.zeros(self._vocab, np.uint32), self._decoder.specs
+        programs.define("counts", jit(set_counts, donate_argnums=0), self.history, np.int32(0), counts)
         for size in self._sizes:
             indices, scores = np.zeros(size, np.int32), jax.ShapeDtypeStruct((size, self._vocab), jnp.float32)
-            programs.define(("logits", size), logits, self._decoder, hidden, indices)
-            programs.define(("logprobs", size), partial(log_probabilities, known=known), scores, indices)
+            programs.define(("logits", size), jit(logits, (specs, WHOLE, WHOLE)), self._decoder, hidden, indices)
+            programs.define(("logprobs", size), jit(partial(log_probabilities, known=known)), scores, indices)
             for reach in Reach:
-                function = partial(draw, known=known, reach=reach)
-                programs.define(("draw", size, reach), function, self.history, scores, self._pack([], size), donate=0)
+                function = jit(partial(draw, known=known, reach=reach), donate_argnums=0)
+                programs.define(("draw", size, reach), function, self.history, scores, self._pack([], size))
 
     def count_tokens(self, seat: Seat) -> None:
         """Give the device what the penalties of a newly seated sequence need."""
@@ -108,5 +111,5 @@ class Sampler:
             for row, order in enumerate(orders):
                 if order.allowed is not None:
                     masks[row] = order.allowed
-            allowed = jax.device_put(masks)
+            allowed = self._put(masks)
         return Rows(integers.T.copy().view(np.int32), reals.T.copy(), allowed)  # type: ignore[arg-type]

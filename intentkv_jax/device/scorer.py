@@ -10,7 +10,8 @@ from jaxtyping import Array, Float
 from intentkv_jax.cache.slot_map import ranks
 from intentkv_jax.device.paged_cache import PagedCache
 from intentkv_jax.device.programs import Programs
-from intentkv_jax.model import ModelConfig
+from intentkv_jax.model import Split
+from intentkv_jax.model.split import PARTS, WHOLE
 from intentkv_jax.policies.base import Candidates, Place, Policy
 from intentkv_jax.policies.statistics import AttentionReceived, Value
 from intentkv_jax.scheduling.limits import Limits, fit
@@ -25,19 +26,21 @@ class Scorer:
         self,
         policy: Policy,
         cache: PagedCache,
-        config: ModelConfig,
+        params: Any,
+        split: Split,
         limits: Limits,
         backend: Backend,
         programs: Programs,
     ) -> None:
         self._policy, self._limits, self._programs = policy, limits, programs
+        self._params, self._split, config = params, split, split.config
         self._per_block = SCORE_BLOCK // limits.page_size
         self._by_position = isinstance(policy.statistic, AttentionReceived)
         self._shape: tuple[int, ...] = (limits.heads, config.group, config.head_dim)
         if self._by_position or not policy.statistic:
             self._shape = (limits.max_columns * limits.page_size * self._by_position,)
 
-        blocks_a_head = [min(limits.max_columns, limits.pool_pages // limits.heads) // self._per_block + 2]
+        blocks_a_head = [min(limits.max_columns, limits.pool_columns) // self._per_block + 2]
         while blocks_a_head[0] > 16:
             blocks_a_head.insert(0, -(-blocks_a_head[0] // 4))
         self._sizes = tuple(blocks * limits.heads for blocks in blocks_a_head)
@@ -57,21 +60,25 @@ class Scorer:
                     heads=limits.heads,
                     max_columns=limits.max_columns,
                     backend=backend,
+                    split=split,
                 )
             )
 
         statistic, place = np.zeros(self._shape, np.float32), np.zeros(len(Place._fields), np.int32)
+        program = split.jit(score, (PARTS, WHOLE, PARTS, WHOLE, WHOLE), PARTS)
         for size in self._sizes if policy.evicts else ():
             pages, head = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size, self._per_block), (size,)))
-            programs.define(("score", size), score, cache, policy.params, (pages, pages, head), statistic, place)
+            programs.define(("score", size), program, cache, params, (pages, pages, head), statistic, place)
 
     def read_sum(self, seat: Seat, total: Array) -> Value:
         """A chunk's sum on the host. Attention comes by live row, and is kept by position."""
         if not self._by_position:
-            return np.array(total)
+            return self._split.by_head(np.asarray(total))
         live = np.flatnonzero(seat.slots.holders())[seat.sequence.fixed_columns :]
         by_page = np.zeros((seat.slots.columns, self._limits.page_size), np.float32)
-        by_page[live] = np.asarray(total).reshape(-1, by_page.shape[1])[: len(live)]
+        by_page[live] = (
+            np.asarray(total).reshape(self._limits.devices, -1, by_page.shape[1])[:, : len(live)].sum(axis=0)
+        )
         return by_page.reshape(-1)
 
     def start(self, cache: PagedCache, prune: Prune) -> Callable[[], Float[np.ndarray, " n"]]:
@@ -80,21 +87,23 @@ class Scorer:
         slots = prune.slots.fold(prune.slots.columns) if self._policy.reads_input else prune.slots
         listed = slots.logical >= history.start
         counts = slots.counts - history.start
-        blocks = -(-counts // per_block)
-        size = fit(self._sizes, blocks.sum())
-        at = ranks(counts, (np.cumsum(blocks) - blocks) * per_block)
+        blocks = (-(-counts // per_block))[limits.placement]
+        ends = np.cumsum(blocks, axis=1)
+        size = fit(self._sizes, limits.devices * ends.max())
+        first_block = ends - blocks + np.arange(0, size, size // limits.devices)[:, None]
+        at = ranks(counts, self._split.by_head(first_block.reshape(-1)) * per_block)
         pages, logical = (np.full((size, per_block), pad, np.int32) for pad in (SENTINEL, limits.max_columns))
         pages.reshape(-1)[at], logical.reshape(-1)[at] = slots.physical[listed], slots.logical[listed]
         # Padding is spread over the heads, so that sums by head do not pile up on one address.
         head = np.arange(size, dtype=np.int32) % limits.heads
-        head[: blocks.sum()] = np.repeat(np.arange(limits.heads), blocks)
+        head[ranks(blocks.reshape(-1), first_block.reshape(-1))] = np.repeat(limits.placement, blocks.reshape(-1))
 
         statistic = np.zeros(self._shape, np.float32)
         if prune.value is not None:
             statistic[: len(prune.value)] = prune.value
         turn = prune.boundary.turn or Turn(0, 0)
         place = np.array([turn.start, turn.end, *turn.task, history.least], np.int32)
-        scores = self._programs["score", size](cache, self._policy.params, (pages, logical, head), statistic, place)
+        scores = self._programs["score", size](cache, self._params, (pages, logical, head), statistic, place)
         scores.copy_to_host_async()
         if self._policy.reads_input:
             at = at[slots.logical[listed] < history.end]

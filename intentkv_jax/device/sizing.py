@@ -8,7 +8,7 @@ import psutil
 from jax.typing import DTypeLike
 
 from intentkv_jax.errors import SettingsError
-from intentkv_jax.model import ModelConfig
+from intentkv_jax.model import ModelConfig, Split
 from intentkv_jax.scheduling.limits import Limits
 from intentkv_jax.settings import Settings
 
@@ -40,15 +40,15 @@ def check_context(settings: Settings, config: ModelConfig) -> int:
     return length
 
 
-def choose_limits(settings: Settings, config: ModelConfig, dtype: DTypeLike) -> Limits:
-    """Call this with the weights already on the device."""
+def choose_limits(settings: Settings, split: Split, dtype: DTypeLike) -> Limits:
+    """Call this with the weights already in place. Sizes in here are those of one device."""
     on_cpu = jax.default_backend() == "cpu"
-    heads, page_size = config.num_layers * config.num_kv_heads, settings.page_size
+    config, (devices, heads), page_size = split.config, split.placement.shape, settings.page_size
     page_bytes = 2 * page_size * config.head_dim * jnp.dtype(dtype).itemsize
     length = check_context(settings, config)
     seat_entries = heads * -(-length // page_size)
 
-    most_seats = max(MAX_TABLE_ENTRIES // seat_entries, 1)
+    most_seats = max(MAX_TABLE_ENTRIES // (seat_entries * devices), 1)
     sizes = CPU_STEPS if on_cpu else ACCELERATOR_STEPS
     largest = settings.max_step_tokens or sizes[-1]
     seats = settings.max_sequences or min(16 if on_cpu else 128, most_seats, max(largest // 2, 1))
@@ -58,13 +58,14 @@ def choose_limits(settings: Settings, config: ModelConfig, dtype: DTypeLike) -> 
         raise SettingsError(f"max_step_tokens must be at least max_sequences, {seats}, not {largest}.")
 
     if on_cpu:
-        free = psutil.virtual_memory().available
+        free = psutil.virtual_memory().available // devices
         # A power of two, because the pool's size is part of every program in the compile cache.
         automatic = 1 << (free // 4).bit_length() - 1
     else:
-        memory = jax.devices()[0].memory_stats()
-        free = memory["bytes_limit"] - memory["bytes_in_use"] - 4 * seats * seat_entries
-        free = max(free - min(WORKSPACE, free // 4), 0)
+        memories = [device.memory_stats() for device in jax.local_devices()[:devices]]
+        free = min(memory["bytes_limit"] - memory["bytes_in_use"] for memory in memories) - 4 * seats * seat_entries
+        # A policy may note a float32 beside each row.
+        free = max(free - min(WORKSPACE, free // 4), 0) * page_bytes // (page_bytes + 4 * page_size)
         automatic = free // 2**28 * 2**28
     pool_bytes = settings.kv_memory or min(automatic, 2 * (seats * seat_entries + heads) * page_bytes)
     if pool_bytes > free:
@@ -72,10 +73,10 @@ def choose_limits(settings: Settings, config: ModelConfig, dtype: DTypeLike) -> 
     if pool_bytes < (least := 2 * heads * page_bytes):
         raise SettingsError(f"The KV pool needs at least {least:,} bytes for this model, and has {pool_bytes:,}.")
     return Limits(
-        heads=heads,
+        placement=split.placement,
         page_size=page_size,
         page_bytes=page_bytes,
-        pool_pages=min(pool_bytes // page_bytes, 2**31 - 3),
+        pool_pages=devices * min(pool_bytes // page_bytes, 2**31 // devices - 3),
         max_model_len=length,
         max_sequences=seats,
         step_sizes=(*(size for size in sizes if size < largest), largest),

@@ -32,7 +32,7 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
         return load_head(SHIPPED / model, POLICY, decoder)
     if chat.markers is None:  # With no prune points, nothing is ever scored.
         return Head(POLICY, "this one", model, initial_params(POLICY, decoder.config))
-    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, _session_tokens(chat, 0).tolist()))
+    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, study_tokens(chat, 0).tolist()))
     cached = cache_folder() / "heads" / f"{model}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     if cached.exists():
         try:
@@ -52,8 +52,8 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
     return head
 
 
-def _session_tokens(chat: Chat, seed: int) -> Tokens:
-    """Without the tools' schemas the tokens go to history, which is all that is learned from."""
+def study_tokens(chat: Chat, seed: int) -> Tokens:
+    """A generated session. Without the tools' schemas its tokens go to history, which is all that is studied."""
     session = generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6)
     return chat.encode(Request(messages=session.messages))
 
@@ -67,7 +67,7 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
     length = min(MAX_TOKENS, decoder.config.context_length)
     observer, sessions = Observer(decoder, length, backend), []
     for seed in range(SESSIONS):
-        tokens = _session_tokens(chat, seed)[:length]
+        tokens = study_tokens(chat, seed)[:length]
         if turns := find_layout(tokens, chat.markers).turns:
             tokens = tokens[: turns[-1].start]
         if examples := make_examples(observer, tokens, find_layout(tokens, chat.markers)):

@@ -37,9 +37,8 @@ class Head:
 def fingerprint(decoder: Decoder) -> str:
     """Tells models apart, but not dtypes or RoPE scalings: it hashes the signs of a few rows of each matrix."""
     digest = hashlib.sha256(f"{decoder.config.num_heads} {decoder.config.num_kv_heads}".encode())
-    for weight in jax.tree.leaves(decoder):
-        if weight.ndim == 2:
-            digest.update(repr(weight.shape).encode() + np.signbit(np.asarray(weight[:16])).tobytes())
+    for shape, rows in decoder.first_rows(16):
+        digest.update(repr(shape).encode() + np.signbit(rows).tobytes())
     return digest.hexdigest()[:32]
 
 

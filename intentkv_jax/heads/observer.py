@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from intentkv_jax.cache.prefix import Tokens, common_length
-from intentkv_jax.device.forward import Batch, Forward, Plan, prepare, run_layer, sum_queries
-from intentkv_jax.device.paged_cache import PagedCache
+from intentkv_jax.device.forward import Batch, Entry, Forward, Plan, prepare, run_layer, sum_queries
+from intentkv_jax.device.paged_cache import PagedCache, table_entries
 from intentkv_jax.device.programs import compiler_options
 from intentkv_jax.heads.per_head import normalise
-from intentkv_jax.model import Decoder
+from intentkv_jax.model import Decoder, Split
+from intentkv_jax.model.split import COLUMNS, PARTS, WHOLE
 from intentkv_jax.policies.selection import SINK_ROWS
 from intentkv_jax.policies.statistics import QueryMemory
 from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits
@@ -41,21 +42,21 @@ class Observer:
     """Its memory follows `max_length`, and no attention matrix is ever whole."""
 
     def __init__(self, decoder: Decoder, max_length: int, backend: Backend, page_size: int = 16) -> None:
-        config = decoder.config
-        heads, length = config.num_layers * config.num_kv_heads, max_length + -max_length % SCORE_BLOCK
+        split, length = decoder.split, max_length + -max_length % SCORE_BLOCK
         self._decoder, self._backend, self._previous = decoder, backend, np.zeros(0, np.int32)
         self._limits = limits = Limits(
-            heads=heads,
+            placement=split.placement,
             page_size=page_size,
             page_bytes=0,
-            pool_pages=heads * length // page_size,
+            pool_pages=split.placement.size * length // page_size,
             max_model_len=length,
             max_sequences=1,
             step_sizes=(STEP,),
             mixed_step=STEP,
         )
-        cache = PagedCache.create(limits, config.head_dim, decoder.dtype, annotated=False)
-        self._cache = cache._replace(table=jnp.minimum(jnp.arange(len(cache.table)) + 1, limits.pool_pages))
+        cache = PagedCache.create(limits, split, decoder.dtype, annotated=False)
+        table = np.minimum(np.arange(table_entries(limits), dtype=np.int32) + 1, limits.pool_pages // limits.devices)
+        self._cache = cache._replace(table=jax.device_put(np.tile(table, limits.devices), split.sharding(PARTS)))
 
         def observe(q: Array, sums: Array, cache: PagedCache, observed: Segments) -> tuple[Array, Array]:
             return q, attention_received(q, sums, cache.pool, cache.table, observed, length, power=2)
@@ -64,17 +65,18 @@ class Observer:
             (queries, attention), (rows, lengths) = zip(*seen, strict=True), asked
             return cache, (
                 normalise(jnp.stack(states[:-1], axis=1)).astype(jnp.float16),
-                sum_queries(list(queries), jnp.cumsum(lengths) - lengths, lengths, config.group),
+                sum_queries(list(queries), jnp.cumsum(lengths) - lengths, lengths, split.config.group),
                 jnp.concatenate([layer[:, :, rows] for layer in attention], axis=1),
             )
 
-        jit = partial(jax.jit, compiler_options=compiler_options(backend))
+        options = compiler_options(backend)
         self._forward = Forward(
-            jit(partial(prepare, limits=replace(limits, max_sequences=MAX_OBSERVED_CHUNKS), backend=backend)),
-            jit(partial(run_layer, backend=backend, observe=observe), donate_argnums=1),
-            jit(conclude, donate_argnums=1),
-        )
-        self._rule = jit(self._rule_scores, static_argnames="columns")
+            partial(prepare, limits=replace(limits, max_sequences=MAX_OBSERVED_CHUNKS), backend=backend),
+            partial(run_layer, backend=backend, observe=observe),
+            conclude,
+        ).staged(decoder, (WHOLE, COLUMNS, COLUMNS), compiler_options=options)
+        rule = partial(_rule_scores, limits=limits, split=split, backend=backend)
+        self._rule = split.jit_each(rule, (PARTS, WHOLE, WHOLE, WHOLE), PARTS, compiler_options=options)
 
     def observe(self, tokens: Tokens, layout: Layout, rows: Int[np.ndarray, " rows"]) -> Observation:
         """`rows` lie past the system span's pages. With none, the replies' attention is not measured."""
@@ -91,15 +93,17 @@ class Observer:
             # Spans alternate: 0 precedes the first input, odd ones are inputs, and even ones replies.
             spans = np.searchsorted(edges, [first for first, _ in chunks], side="right")
             is_reply = (spans > 0) & (spans % 2 == 0) & (len(rows) > 0)
-            table = np.zeros((6, MAX_OBSERVED_CHUNKS), np.int32)
-            for index, (first, end) in enumerate(chunks):
-                table[:, index] = 0, first, end - first, first if is_reply[index] else end, fixed, 0
+            entries = [
+                Entry(0, first, end - first, first if observed else end, fixed)
+                for (first, end), observed in zip(chunks, is_reply, strict=True)
+            ]
             first, end = chunks[0][0], chunks[-1][1]
-            evicted = np.zeros((MAX_OBSERVED_CHUNKS, limits.heads), np.int32)
-            batch: Any = (np.pad(tokens[first:end], (0, STEP - (end - first))), table, evicted)
-            asked = (rows - fixed * limits.page_size, table[2])
-            self._cache, results = self._forward(self._decoder, self._cache, asked, jnp.zeros(1, int), Batch(*batch))
-            states, chunk_sums, received = jax.device_get(results)
+            batch = Batch.empty(STEP, MAX_OBSERVED_CHUNKS, limits.heads)
+            batch.tokens[: end - first], batch.chunks[: len(chunks)] = tokens[first:end], entries
+            asked = (rows - fixed * limits.page_size, Entry(*batch.chunks.T).length)
+            self._cache, results = self._forward(self._decoder, self._cache, asked, np.zeros(1, np.int32), batch)
+            states, *parts = jax.device_get(results)
+            chunk_sums, received = (self._decoder.split.by_head(part, axis=1) for part in parts)
             here = (rows >= first) & (rows < end)
             inputs[here] = states[rows[here] - first]
             for span, total in zip(spans, chunk_sums, strict=False):
@@ -120,26 +124,30 @@ class Observer:
         limits, length = self._limits, len(self._previous)
         first, end = limits.columns(max(layout.system_end, SINK_ROWS)), layout.turns[turn].start // limits.page_size
         columns = min(limits.columns(max(1 << length.bit_length(), 2048)), limits.max_columns)
-        return np.asarray(self._rule(self._cache.pool, memory, first, end, columns=columns))[:, :length]
+        scores = self._rule(self._cache.pool, memory, np.arange(first, first + columns, dtype=np.int32), end)
+        return self._decoder.split.by_head(np.asarray(scores)[:, :length])
 
     def mean_keys(self) -> Float[np.ndarray, "positions dim"]:
         """The last session's keys, as a mean over all heads."""
-        return np.asarray(_mean_keys(self._cache.pool, self._limits.heads))[: len(self._previous)]
-
-    def _rule_scores(self, pool: Array, memory: Array, first: Array, end: Array, columns: int) -> Array:
-        limits = self._limits
-        # A block must begin with a live page, so each head is listed from its first candidate.
-        column = first + jnp.arange(columns)[None]
-        pages = jnp.where(column < end, 1 + jnp.arange(limits.heads)[:, None] * limits.max_columns + column, SENTINEL)
-        pages = pages.reshape(-1, SCORE_BLOCK // limits.page_size)
-        head = jnp.arange(len(pages)) // (len(pages) // limits.heads)
-        scores = rule_scores(memory, pool, pages, head, self._backend).reshape(limits.heads, -1)
-        return jnp.roll(scores, first * limits.page_size, axis=1)
+        return np.asarray(_mean_keys(self._cache.pool, *self._limits.placement.shape))[: len(self._previous)]
 
 
-@partial(jax.jit, static_argnums=1)
-def _mean_keys(pool: Array, heads: int) -> Array:
-    return pool[1:, 0].reshape(heads, -1, pool.shape[3]).mean(axis=0, dtype=jnp.float32)
+def _rule_scores(
+    pool: Array, memory: Array, columns: Array, end: Array, *, limits: Limits, split: Split, backend: Backend
+) -> Array:
+    """A block must begin with a live page, so `columns` count up from the first candidate."""
+    heads = limits.heads // limits.devices
+    pages = 1 + jnp.arange(heads)[:, None] * limits.max_columns + columns[None]
+    pages = jnp.where(columns[None] < end, pages, SENTINEL).reshape(-1, SCORE_BLOCK // limits.page_size)
+    head = jnp.arange(len(pages)) // (len(pages) // heads)
+    scores = rule_scores(split.own_heads(memory, 0), pool, pages, head, backend).reshape(heads, -1)
+    return jnp.roll(scores, columns[0] * limits.page_size, axis=1)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _mean_keys(pool: Array, devices: int, own_heads: int) -> Array:
+    keys = pool.reshape(devices, -1, *pool.shape[1:])[:, 1:, 0]
+    return keys.reshape(devices * own_heads, -1, pool.shape[3]).mean(axis=0, dtype=jnp.float32)
 
 
 def _steps(start: int, end: int, edges: list[int]) -> Iterator[list[tuple[int, int]]]:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 # Linen, because `flax.nnx` (0.12.12) cannot be imported beside jax 0.12.2.
 from flax import linen as nn
@@ -15,11 +16,12 @@ from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.rope import Rotation, rotate
+from intentkv_jax.model.shards import fetch, place, weight_spec
+from intentkv_jax.model.split import AXIS, Split
 
 type Queries = Float[Array, "tokens heads dim"]
 type Rows = Float[Array, "tokens kv_heads dim"]
 type Hidden = Float[Array, "tokens hidden"]
-type Weights = Mapping[str, Float[Array, "..."]]
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -61,8 +63,12 @@ def _project(
 class Linear(nn.Module):
     """Like every module here, it reads loaded weights and has no initialiser."""
 
+    partial_sum: bool = False
+    """Each device has only some of the inputs."""
+
     def __call__(self, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
         y = _project(x, self.get_variable("params", "weight"), x.dtype)
+        y = jax.lax.psum(y, AXIS) if self.partial_sum else y
         return y + self.get_variable("params", "bias")[None] if self.has_variable("params", "bias") else y
 
 
@@ -77,19 +83,21 @@ class RMSNorm(nn.Module):
 
 
 class Block(nn.Module):
-    """One layer, in two halves: before attention and after it."""
+    """One layer, in two halves: before attention and after it. On several devices, it is one device's share."""
 
     config: ModelConfig
+    devices: int
 
     def setup(self) -> None:
-        self.qkv, self.output, self.gate_up, self.down = (Linear() for _ in range(4))
+        self.qkv, self.gate_up = Linear(), Linear()
+        self.output, self.down = (Linear(partial_sum=self.devices > 1) for _ in range(2))
         norms = (RMSNorm(self.config.norm_eps) for _ in range(4))
         self.attention_norm, self.q_norm, self.k_norm, self.mlp_norm = norms
 
     def before_attention(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Rows, Rows]:
-        config = self.config
+        config, kv_heads = self.config, self.config.num_kv_heads // self.devices
         heads = self.qkv(self.attention_norm(x)).reshape(len(x), -1, config.head_dim)
-        q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=1)
+        q, k, v = jnp.split(heads, [config.group * kv_heads, (config.group + 1) * kv_heads], axis=1)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         return rotate(q, rotation).astype(x.dtype), rotate(k, rotation).astype(x.dtype), v
@@ -104,52 +112,88 @@ class Layer(struct.PyTreeNode):
     """A block with its weights."""
 
     config: ModelConfig = struct.field(pytree_node=False)
+    devices: int = struct.field(pytree_node=False)
     params: dict[str, Any]
 
     def before_attention(self, x: Hidden, rotation: Rotation) -> tuple[Queries, Rows, Rows]:
         """Queries and keys are rotated, but not scaled."""
-        return Block(self.config).bind({"params": self.params}).before_attention(x, rotation)
+        return Block(self.config, self.devices).bind({"params": self.params}).before_attention(x, rotation)
 
     def after_attention(self, x: Hidden, attended: Queries) -> Hidden:
-        return Block(self.config).bind({"params": self.params}).after_attention(x, attended)
+        return Block(self.config, self.devices).bind({"params": self.params}).after_attention(x, attended)
 
 
 class Decoder(struct.PyTreeNode):
     """A pytree of weights. A pass is `embed`, each layer's two halves around attention, then `finish`.
 
     Layers are kept apart, because a scan over stacked weights copies each layer's weights out on every step.
+    On several devices `embed` and the layers run within `split.on_each`, and `logits` outside it.
     """
 
-    config: ModelConfig = struct.field(pytree_node=False)
+    split: Split = struct.field(pytree_node=False)
     embedding: Float[Array, "vocab hidden"]
     layers: tuple[Layer, ...]
     norm: dict[str, Array]
     head: Float[Array, "vocab hidden"] | None
 
     @classmethod
-    def from_weights(cls, config: ModelConfig, weights: Weights) -> Self:
-        """`weights` holds the arrays that `weight_shapes` lists, all of one dtype."""
-        tree = traverse_util.unflatten_dict(dict(weights), sep=".")
-        layers = tuple(Layer(config, tree["layers"][str(index)]) for index in range(config.num_layers))
-        return cls(config, tree["embedding"], layers, tree["norm"], tree.get("head"))
+    def from_weights(cls, split: Split, weights: Mapping[str, Any]) -> Self:
+        """`weights` holds the arrays that `weight_shapes` lists, placed for `split`, all of one dtype."""
+        config, tree = split.config, traverse_util.unflatten_dict(dict(weights), sep=".")
+        layers = tuple(Layer(config, split.devices, tree["layers"][str(index)]) for index in range(config.num_layers))
+        return cls(split, tree["embedding"], layers, tree["norm"], tree.get("head"))
 
     @classmethod
-    def random(cls, config: ModelConfig, dtype: DTypeLike, seed: int = 0) -> Self:
+    def random(cls, config: ModelConfig, dtype: DTypeLike, seed: int = 0, devices: int = 1) -> Self:
         """Random weights that keep activations near unit size, made on the device."""
-        key, weights = jax.random.key(seed), {}
+        key, split, weights = jax.random.key(seed), Split.over(config, devices), {}
         for index, (name, shape) in enumerate(weight_shapes(config).items()):
             if len(shape) == 2:
-                weights[name] = _random_matrix(key, index, shape, jnp.dtype(dtype))
+                weight = _random_matrix(key, index, shape, jnp.dtype(dtype))
             else:
-                weights[name] = jnp.full(shape, 0 if name.endswith(".bias") else 1, dtype)
-        return cls.from_weights(config, weights)
+                weight = jnp.full(shape, 0 if name.endswith(".bias") else 1, dtype)
+            weights[name] = jax.device_put(weight, split.sharding(weight_spec(split, name)))
+        return cls.from_weights(split, weights)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.split.config
 
     @property
     def dtype(self) -> jnp.dtype:
         return self.embedding.dtype
 
+    @property
+    def names(self) -> Self:
+        """The same tree, with each weight's name in its place."""
+        names = self.from_weights(self.split, {name: name for name in weight_shapes(self.config)})
+        return names.replace(layers=names.layers[: len(self.layers)])
+
+    @property
+    def specs(self) -> Self:
+        return jax.tree.map(partial(weight_spec, self.split), self.names)
+
+    def first_rows(self, count: int) -> list[tuple[tuple[int, ...], np.ndarray]]:
+        """Each matrix's shape and first rows, as they are stored."""
+        weights = zip(jax.tree.leaves(self.names), jax.tree.leaves(self), strict=True)
+        return [(weight.shape, fetch(self.split, name, weight, count)) for name, weight in weights if weight.ndim == 2]
+
+    def with_heads_as(self, split: Split) -> Self:
+        """The same model, with its heads dealt to the same devices in another order."""
+
+        def move(name: str, weight: Array) -> Array:
+            by_head = ".qkv." in name or name.endswith(".output.weight")
+            return place(split, name, fetch(self.split, name, weight)) if by_head else weight
+
+        return self if split == self.split else jax.tree.map(move, self.names, self).replace(split=split)
+
     def embed(self, tokens: Int[Array, " tokens"], positions: Int[Array, " tokens"]) -> tuple[Hidden, Rotation]:
-        return self.embedding[tokens], self.config.rope.rotation(positions, self.config.head_dim)
+        if len(self.embedding) == self.config.vocab_size:
+            x = self.embedding[tokens]
+        else:
+            own = self.embedding.at[self.split.own_index(tokens, self.embedding)].get(mode="fill", fill_value=0)
+            x = jax.lax.psum(own, AXIS)
+        return x, self.config.rope.rotation(positions, self.config.head_dim)
 
     def finish(self, x: Hidden) -> Hidden:
         return RMSNorm(self.config.norm_eps).bind({"params": self.norm})(x)

@@ -16,22 +16,24 @@ from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import Decoder
 from intentkv_jax.model.folder import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, read_config
 from intentkv_jax.model.hub import find_model
+from intentkv_jax.model.shards import place
+from intentkv_jax.model.split import Split
 from intentkv_jax.model.weights import read_safetensors
 from intentkv_jax.stored import new_folder
 
 DTYPES = ("bfloat16", "float16", "float32")
 
 
-def load_decoder(folder: str | Path, config: ModelConfig, dtype: DTypeLike) -> Decoder:
-    """Put the folder's weights on the default device, from safetensors or from a converted checkpoint."""
-    dtype = _float_dtype(dtype)
+def load_decoder(folder: str | Path, config: ModelConfig, dtype: DTypeLike, devices: int = 1) -> Decoder:
+    """Put the folder's weights on the devices, one at a time, from safetensors or from a converted checkpoint."""
+    dtype, split = _float_dtype(dtype), Split.over(config, devices)
     weights: dict[str, jax.Array] = {}
     previous = None
     for name, stored in _read_weights(Path(folder).resolve(), config):
         # One transfer overlaps the next read. Any more would pile up in host memory.
         jax.block_until_ready(previous)
-        previous = weights[name] = jax.device_put(stored).astype(dtype)
-    return Decoder.from_weights(config, jax.block_until_ready(weights))
+        previous = weights[name] = place(split, name, stored).astype(dtype)
+    return Decoder.from_weights(split, jax.block_until_ready(weights))
 
 
 def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None = None) -> Path:

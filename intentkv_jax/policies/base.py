@@ -1,13 +1,16 @@
 """What a policy is, and what it is given."""
 
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from intentkv_jax.model.split import PARTS, WHOLE, Split
 from intentkv_jax.policies.statistics import Statistic
 from pallas_kernels import SENTINEL, Backend, Pool, gather_pages, rule_scores
 
@@ -30,12 +33,12 @@ class Place(NamedTuple):
 class Candidates:
     """The pages of one session that may be evicted, in blocks that each belong to one head.
 
-    The count of blocks is a multiple of the count of heads.
+    Each device has as many blocks for each of its heads, counting padding. The arrays span all devices, so a score
+    does not depend on how many there are.
     """
 
     pool: Pool
     residuals: Float[Array, "pool_pages page_size"] | None
-    """What `Policy.annotate` gave for each row of the pool."""
     pages: Int[Array, "blocks pages"]
     """Physical pages. Padding is the sentinel, and its scores are ignored."""
     logical: Int[Array, "blocks pages"]
@@ -49,6 +52,7 @@ class Candidates:
     heads: int
     max_columns: int
     backend: Backend
+    split: Split
 
     @property
     def page_size(self) -> int:
@@ -61,9 +65,13 @@ class Candidates:
 
     def rule(self) -> Float[Array, "blocks pages page_size"]:
         """The attention that QueryMemory pays to each row of history, in its own head (equation 3)."""
-        pages = jnp.where(self.logical < self.history_end, self.pages, SENTINEL)
-        attention = rule_scores(jnp.asarray(self.statistic), self.pool, pages, self.head, self.backend)
-        return attention.reshape(*pages.shape, self.page_size)
+        pages = jnp.where(self.logical < self.history_end, self._own_pages, SENTINEL)
+        score = self.split.on_each(partial(rule_scores, backend=self.backend), (WHOLE, PARTS, PARTS, PARTS), PARTS)
+        return score(self.statistic, self.pool, pages, self.head).reshape(*pages.shape, self.page_size)
+
+    def annotations(self) -> Float[Array, "blocks pages page_size"]:
+        """What `Policy.annotate` gave for each row."""
+        return self.split.on_each(operator.getitem, PARTS, PARTS)(self.residuals, self._own_pages)
 
     def sum_heads(self, rows: Float[Array, "blocks pages *row"]) -> Float[Array, "max_columns *row"]:
         """Values by candidate, summed over the heads into values by logical page."""
@@ -72,18 +80,26 @@ class Candidates:
     def mean_keys(self) -> Float[Array, "positions dim"]:
         """Each position's key, as a mean over all heads. Evicted positions have zeros."""
 
-        def add(total: Array, part: tuple[Array, ...]) -> tuple[Array, None]:
-            keys = gather_pages(self.pool, part[0], self.backend)[:, :, 0]
-            return total.at[part[1]].add(keys.astype(jnp.float32), mode="drop"), None
+        def sum_keys(pool: Pool, pages: Array, logical: Array) -> Array:
+            def add(total: Array, part: tuple[Array, ...]) -> tuple[Array, None]:
+                keys = gather_pages(pool, part[0], self.backend)[:, :, 0]
+                return total.at[part[1]].add(keys.astype(jnp.float32), mode="drop"), None
 
-        # A few blocks at a time, because all of a session's keys can be gigabytes.
-        parts = tuple(x.reshape(-1, self.heads, x.shape[1]) for x in (self.pages, self.logical))
-        total, _ = jax.lax.scan(add, jnp.zeros((self.max_columns, *self.pool.shape[2:])), parts)
-        return total.reshape(-1, total.shape[2]) / self.heads
+            # A few blocks at a time, because all of a session's keys can be gigabytes.
+            parts = tuple(x.reshape(-1, self.heads // self.split.devices, x.shape[1]) for x in (pages, logical))
+            return jax.lax.scan(add, jnp.zeros((self.max_columns, *pool.shape[2:])), parts)[0][None]
+
+        totals = self.split.on_each(sum_keys, PARTS, PARTS)(self.pool, self._own_pages, self.logical)
+        return totals.sum(axis=0).reshape(-1, self.pool.shape[3]) / self.heads
 
     def best_row(self, by_position: Float[Array, "..."]) -> Scores:
         """A score for each position of the session, as one kept set. A page scores as its best row."""
         return by_position.reshape(self.max_columns, self.page_size).max(axis=1)[self.logical]
+
+    @property
+    def _own_pages(self) -> Int[Array, "blocks pages"]:
+        """`pages`, each as an index into its own device's pool."""
+        return self.pages % (len(self.pool) // self.split.devices)
 
 
 @dataclass(frozen=True)
@@ -92,6 +108,8 @@ class Policy(ABC):
 
     name: ClassVar[str]
     evicts: ClassVar[bool] = True
+    one_kept_set: ClassVar[bool] = False
+    """Every head keeps the same pages, so devices need no balancing."""
     annotates: ClassVar[bool] = False
     reads_input: ClassVar[bool] = False
     """List the current input's pages after the candidates. Their scores are ignored."""

@@ -11,6 +11,7 @@ from intentkv_jax.policies.statistics import AttentionReceived
 @dataclass(frozen=True)
 class H2O(Policy):
     name = "h2o"
+    one_kept_set = True
     recent: float = 0.5
     """The share of the budget that goes to the newest rows."""
 

@@ -15,6 +15,7 @@ from intentkv_jax.policies.statistics import QueryMemory
 @dataclass(frozen=True)
 class Paper(Policy):
     name = "paper"
+    one_kept_set = True
     reads_input = True
     head: Head
     off: frozenset[str] = frozenset()

@@ -9,6 +9,7 @@ from intentkv_jax.policies.statistics import QueryMemory
 @dataclass(frozen=True)
 class PaperRule(Policy):
     name = "paper-rule"
+    one_kept_set = True
 
     @property
     def statistic(self) -> QueryMemory:

@@ -32,10 +32,12 @@ class History:
         least, most = AUTO_BUDGET if budget == "auto" else (budget, budget)
         return cls(start, turn.start // page_size, least // page_size, most // page_size)
 
-    @property
-    def evicted(self) -> int:
-        """The mean pages a head that are sure to be gone after this prune point, counting earlier ones."""
-        return max(self.end - self.start - self.most, 0)
+    def evicted(self, devices: int = 1) -> int:
+        """The mean pages a head that are sure to be gone after this prune point, counting earlier ones.
+
+        With `devices`, that holds on each of them, even on one whose heads take the whole budget.
+        """
+        return max(self.end - self.start - self.most * devices, 0)
 
     def to_drop(self, scores: Float[np.ndarray, " n"], heads: int) -> int:
         """How many of the live candidates go."""

@@ -12,6 +12,7 @@ from intentkv_jax.policies.statistics import AttentionReceived
 @dataclass(frozen=True)
 class SnapKV(Policy):
     name = "snapkv"
+    one_kept_set = True
     window: int = 32
     kernel: int = 7
 

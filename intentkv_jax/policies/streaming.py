@@ -10,6 +10,7 @@ from intentkv_jax.policies.base import Candidates, Policy, Scores
 @dataclass(frozen=True)
 class Streaming(Policy):
     name = "streaming"
+    one_kept_set = True
 
     def score(self, candidates: Candidates) -> Scores:
         return candidates.logical.astype(jnp.float32)

@@ -1,19 +1,23 @@
 """The fixed sizes that the scheduler plans within and the device compiles for."""
 
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Int
 
 MAX_OBSERVED_CHUNKS = 8
 """The most chunks in one step that return a sum for the policy's statistic."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Limits:
-    heads: int
-    """KV heads, through all layers."""
+    placement: Int[np.ndarray, "devices own_heads"]
+    """Each device's KV heads, which are numbered through all layers."""
     page_size: int
     page_bytes: int
     pool_pages: int
-    """Not counting the sentinel."""
+    """Of all devices together, not counting their sentinels."""
     max_model_len: int
     max_sequences: int
     step_sizes: tuple[int, ...]
@@ -21,6 +25,19 @@ class Limits:
     mixed_step: int
     """The smallest step worth running while there is prefill to do: below it, reading the weights costs more
     than multiplying by them."""
+
+    @cached_property
+    def heads(self) -> int:
+        return self.placement.size
+
+    @cached_property
+    def devices(self) -> int:
+        return len(self.placement)
+
+    @property
+    def pool_columns(self) -> int:
+        """The pool's pages, for each head."""
+        return self.pool_pages // self.heads
 
     def columns(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
@@ -32,7 +49,7 @@ class Limits:
     @property
     def table_width(self) -> int:
         """The most live pages in one head."""
-        return min(self.max_columns, self.pool_pages)
+        return min(self.max_columns, self.pool_pages // self.devices)
 
 
 def fit(sizes: tuple[int, ...], needed: int) -> int:

@@ -4,8 +4,6 @@ from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
 
-import numpy as np
-
 from intentkv_jax.cache.prefix import Snapshot, Standing
 from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits, fit
 from intentkv_jax.scheduling.sequence import SPARE_COLUMNS, Sequence
@@ -98,17 +96,16 @@ class Scheduler:
 
     def _schedule(self, step: Step, seat: Seat, end: int, observed_from: int | None = None) -> None:
         """Add a chunk to the step, unless finding pages for it preempts the seat itself."""
-        heads, slots = self._limits.heads, seat.slots
+        slots = seat.slots
         columns = self._limits.columns(end) - slots.columns
-        if columns and not self._make_room(seat, columns * heads):
+        if columns and not self._make_room(seat, columns):
             return
         if not seat.installed:
             step.installs.append((seat.index, slots))
             seat.installed = True
         if columns:
-            pages = self._allocator.allocate(columns * heads).reshape(columns, heads)
-            ranks = slots.counts[None] + len(slots.tail) + np.arange(columns, dtype=np.int32)[:, None]
-            step.growth.append(Growth(seat.index, ranks, pages))
+            pages = self._allocator.allocate(columns)
+            step.growth.append(Growth(seat.index, slots, pages))
             seat.slots = slots.extend(pages)
         sequence = seat.sequence
         sequence.peak_pages = max(sequence.peak_pages, seat.slots.size)
@@ -116,10 +113,10 @@ class Scheduler:
         step.chunks.append(Chunk(seat, seat.position, end, observed_from, samples=end >= sequence.length))
         seat.position = end
 
-    def _make_room(self, seat: Seat, pages: int) -> bool:
+    def _make_room(self, seat: Seat, columns: int) -> bool:
         """Free pages by dropping snapshots, then by preempting the youngest seats, perhaps this one."""
-        while self._allocator.free < pages and seat.active:
-            if self._cache.reclaim(pages, self._in_demand()) or self._cache.reclaim(pages):
+        while self._allocator.free_columns < columns and seat.active:
+            if self._cache.reclaim(columns, self._in_demand()) or self._cache.reclaim(columns):
                 break
             sequence, victim = self.running.popitem()
             self.sessions.leave(victim, keep=False)
@@ -159,16 +156,16 @@ class Scheduler:
             prefilling.append(seat)
 
     def _reserve(self, sequence: Sequence, hit: Hit, insist: bool) -> bool:
-        """Whether the pool has room for this sequence and for all that run, after dropping snapshots."""
+        """Whether every device has room for this sequence and for all that run, after dropping snapshots."""
         limits, clock = self._limits, self._cache.clock
 
         def still_needs(sequence: Sequence, passed: int, position: int) -> int:
             peak = sequence.peak_columns(passed, min(sequence.length + REPLY_RESERVE, sequence.max_length))
-            return peak - limits.columns(position) + sequence.boundaries[passed].history.evicted
+            return peak - limits.columns(position) + sequence.boundaries[passed].history.evicted()
 
         columns = SPARE_COLUMNS + still_needs(sequence, hit.passed, hit.position)
         columns += sum(still_needs(seat.sequence, seat.passed, seat.position) for seat in self.running.values())
-        if self._allocator.free >= columns * limits.heads:
+        if self._allocator.free_columns >= columns:
             return True
         in_demand = self._in_demand()
 
@@ -176,7 +173,7 @@ class Scheduler:
             young = snapshot.standing == Standing.CURRENT and clock - snapshot.last_used < GRACE_STEPS
             return snapshot is hit.snapshot or (not insist and (young or in_demand(snapshot)))
 
-        return self._cache.reclaim(columns * limits.heads, spare)
+        return self._cache.reclaim(columns, spare)
 
     def _in_demand(self) -> Callable[[Snapshot], bool]:
         """Tells the snapshots that a waiting session needs, or whose system span is in use anyway."""

@@ -71,15 +71,15 @@ class Sequence:
         self.system = self.boundaries[bool(layout.system_end)]
         """The end of the system span, or else the start."""
 
-        capacity = limits.pool_pages // limits.heads - SPARE_COLUMNS
-        if (peak := self.peak_columns(0, self.prompt_length)) > capacity:
+        capacity = limits.pool_columns - SPARE_COLUMNS
+        if (peak := self.peak_columns(0, self.prompt_length, limits.devices)) > capacity:
             raise RequestError(
                 f"The prompt needs {peak * limits.page_size} rows of KV a head at its peak, and the pool holds "
                 f"{capacity * limits.page_size}. Lower the budget, or raise the KV memory.",
                 code="kv_memory_exceeded",
             )
         # The last sampled token is never fed back, so it needs no row.
-        pool_room = (capacity + self.boundaries[-1].history.evicted) * limits.page_size + 1
+        pool_room = (capacity + self.boundaries[-1].history.evicted(limits.devices)) * limits.page_size + 1
         self.max_length = min(
             self.prompt_length + (max_tokens or limits.max_model_len), limits.max_model_len, pool_room
         )
@@ -104,8 +104,9 @@ class Sequence:
         following = self.boundaries[index + 1 : index + 2]
         return self._buffer[self.boundaries[index].position : following[0].position if following else self.length]
 
-    def peak_columns(self, index: int, length: int) -> int:
+    def peak_columns(self, index: int, length: int, devices: int = 1) -> int:
         """The most pages a head, on average, held between boundary `index` and having `length` tokens."""
         ahead = self.boundaries[index:]
         ends = [boundary.position for boundary in ahead[1:]] + [length]
-        return max(self._limits.columns(end) - at.history.evicted for at, end in zip(ahead, ends, strict=True))
+        spans = zip(ahead, ends, strict=True)
+        return max(self._limits.columns(end) - at.history.evicted(devices) for at, end in spans)

@@ -40,10 +40,10 @@ class Prune(NamedTuple):
 
 
 class Sessions:
-    """Each active seat holds one reference to each page of its slot map."""
+    """Each active seat holds its slot map."""
 
     def __init__(self, limits: Limits) -> None:
-        self.allocator = PageAllocator(limits.pool_pages)
+        self.allocator = PageAllocator(limits.pool_pages, limits.placement)
         self.cache = PrefixCache(self.allocator)
         self._limits = limits
 
@@ -88,14 +88,14 @@ class Sessions:
         if hit.snapshot:
             seat.tally = hit.snapshot.tally
             seat.slots = hit.snapshot.slots.cut(limits.columns(hit.position))
-            self.allocator.retain(seat.slots.pages())
+        self.allocator.retain(seat.slots)
         seat.tally = seat.tally.cut(sequence.observed_from(hit.passed), hit.position)
         if hit.position % limits.page_size:
-            self.cache.reclaim(limits.heads)
-            shared, copy = seat.slots.tail[-1], self.allocator.allocate(limits.heads)
-            step.copies.append((shared, copy))
-            seat.slots = seat.slots.cut(seat.slots.columns - 1).extend(copy[None])
-            self.allocator.release(shared)
+            self.cache.reclaim(1)
+            shared, copy = seat.slots.tail[-1], self.allocator.allocate(1)
+            step.copies.append((shared, copy[0]))
+            self._exchange(seat, seat.slots.cut(seat.slots.columns - 1))
+            seat.slots = seat.slots.extend(copy)
         return seat
 
     def end_prefill(self, seat: Seat) -> None:
@@ -123,8 +123,7 @@ class Sessions:
             candidate = slots.logical >= history.start
             dropped = np.zeros(len(candidate), bool)
             dropped[candidate] = select(scores, slots.logical[candidate], count)
-            self.allocator.release(slots.physical[dropped])
-            seat.slots, seat.installed = slots.evict(dropped), False
+            self._exchange(seat, slots.evict(dropped))
         self._advance(seat, prune.value)
         if count:
             self._supersede(seat)
@@ -136,7 +135,12 @@ class Sessions:
         if keep:
             self.cache.put(self._snapshot(seat))
         else:
-            self.allocator.release(seat.slots.pages())
+            self.allocator.release(seat.slots)
+
+    def _exchange(self, seat: Seat, slots: SlotMap) -> None:
+        self.allocator.retain(slots)
+        self.allocator.release(seat.slots)
+        seat.slots, seat.installed = slots, False
 
     def _advance(self, seat: Seat, value: Value | None) -> None:
         seat.passed += 1
@@ -145,7 +149,7 @@ class Sessions:
 
     def _share(self, seat: Seat) -> None:
         """Snapshot a seat that goes on. It writes only past the snapshot's end, so both can hold the last page."""
-        self.allocator.retain(seat.slots.pages())
+        self.allocator.retain(seat.slots)
         self.cache.put(self._snapshot(seat))
 
     def _snapshot(self, seat: Seat) -> Snapshot:

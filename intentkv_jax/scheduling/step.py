@@ -3,11 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-from jaxtyping import Int
-
-from intentkv_jax.cache.allocator import Pages
-from intentkv_jax.cache.slot_map import SlotMap
+from intentkv_jax.cache.slot_map import Pages, SlotMap
 from intentkv_jax.policies.statistics import Tally
 from intentkv_jax.scheduling.sequence import Boundary, Sequence
 
@@ -54,9 +50,9 @@ class Growth(NamedTuple):
     """Fresh pages, to be cleared and appended to a seat's table."""
 
     seat: int
-    ranks: Int[np.ndarray, "columns heads"]
-    """Each page's place among its head's live pages."""
-    pages: Int[np.ndarray, "columns heads"]
+    slots: SlotMap
+    """The seat's map without them."""
+    columns: tuple[Pages, ...]
 
 
 @dataclass

@@ -66,10 +66,16 @@ def assert_same_reply(first, second, atol=2e-4):
 
 
 def assert_pages_add_up(scheduler):
-    """Every page is free or held, never both, and its count is the number of its holders."""
+    """Every page is free or held, never both, and lies on its head's device."""
     allocator, cache = scheduler.sessions.allocator, scheduler.sessions.cache
-    held = [holder.slots.pages() for holder in (*scheduler.running.values(), *cache.snapshots())]
-    counts = np.bincount(np.concatenate([np.zeros(0, int), *held]), minlength=allocator.capacity + 1)
-    np.testing.assert_array_equal(allocator.references, counts)
-    np.testing.assert_array_equal(np.sort(allocator.free_pages()), np.flatnonzero(counts == 0)[1:])
-    assert counts[0] == 0
+    limits = scheduler._limits
+    stride = limits.pool_pages // limits.devices + 1
+    held = np.zeros(limits.devices * stride, bool)
+    for holder in (*scheduler.running.values(), *cache.snapshots()):
+        held[holder.slots.pages()] = True
+    for seat in scheduler.running.values():
+        for device, pages in enumerate(seat.slots.dense()[limits.placement]):
+            assert (pages[pages != 0] // stride == device).all()
+    assert not held[::stride].any()
+    held[::stride] = True
+    np.testing.assert_array_equal(np.sort(allocator.free_pages()), np.flatnonzero(~held))

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.shapes import QWEN3_8B
+from benchmarks.shapes import QWEN3_8B, QWEN25_14B
 from intentkv_jax.core import Core
 from intentkv_jax.heads.head import Head, initial_params
-from intentkv_jax.model import Decoder, ModelConfig
+from intentkv_jax.model import Decoder, ModelConfig, Split
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.scheduling.limits import Limits
 from tests.engine.support import inside, session
@@ -69,9 +69,13 @@ def test_no_program_copies_the_pool(start, dtype):
 
 
 @pytest.mark.parametrize("backend", TARGETS, ids=str)
-def test_the_step_lowers_at_qwen3_8b_shape(backend):
+@pytest.mark.parametrize(("shape", "devices"), [(QWEN3_8B, 1), (QWEN25_14B, 8)], ids=["qwen3-8b", "8 x qwen2.5-14b"])
+def test_the_step_lowers_at_a_real_shape(backend, shape, devices):
+    if jax.local_device_count() < devices:
+        pytest.skip(f"needs {devices} devices")
+    cores, config = [], ModelConfig.from_dict(shape, yarn_factor=4)
     limits = Limits(
-        heads=288,
+        placement=Split.over(config, devices).placement,
         page_size=16,
         page_bytes=8192,
         pool_pages=6_700_000,
@@ -80,11 +84,10 @@ def test_the_step_lowers_at_qwen3_8b_shape(backend):
         step_sizes=(1, 512),
         mixed_step=256,
     )
-    cores, config = [], ModelConfig.from_dict(QWEN3_8B, yarn_factor=4)
     policy = IntentKV(Head("intentkv", "", "", initial_params("intentkv", config)))
 
     def build():
-        decoder = Decoder.random(config, jnp.bfloat16)
+        decoder = Decoder.random(config, jnp.bfloat16, devices=devices)
         cores.append(Core(decoder, 151669, policy, limits, backend))
 
     jax.eval_shape(build)

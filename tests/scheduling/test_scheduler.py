@@ -13,7 +13,7 @@ from intentkv_jax.stats import Stats
 from intentkv_jax.turns import Markers, find_layout
 from tests.engine.support import assert_pages_add_up
 
-HEADS, START = 3, 100
+HEADS, START = 4, 100
 MARKERS = Markers(system=(START, 101), assistant=(START, 102), tool=(START, 103))
 SYSTEM = [*MARKERS.system, *range(20)]
 
@@ -25,9 +25,9 @@ def signatures(tokens):
 class Simulation:
     """Runs one step ahead of its records, as the engine does."""
 
-    def __init__(self, columns, page_size=4, seed=0, seats=4):
+    def __init__(self, columns, page_size=4, seed=0, seats=4, devices=1):
         self.limits = Limits(
-            heads=HEADS,
+            placement=np.array([2, 0, 3, 1]).reshape(devices, -1),
             page_size=page_size,
             page_bytes=1,
             pool_pages=columns * HEADS,
@@ -38,8 +38,9 @@ class Simulation:
         )
         self.stats, self.rng = Stats(), np.random.default_rng(seed)
         self.scheduler = Scheduler(self.limits, self.stats)
-        self.pool = np.zeros((columns * HEADS + 1, page_size), int)
+        self.pool = np.zeros((columns * HEADS + devices, page_size), int)
         self.table = np.zeros((seats, HEADS, self.limits.table_width), int)
+        self.favour = 0.3
         self.live, self.finished, self.chunks, self.prunes = [], [], [], []
 
     def ask(self, history, length, max_tokens, budget=16):
@@ -73,8 +74,9 @@ class Simulation:
         for seat, slots in step.installs:
             for head, pages in enumerate(slots.dense()):
                 self.table[seat, head, : np.count_nonzero(pages)] = pages[pages != 0]
-        for seat, ranks, pages in step.growth:
-            self.table[seat, np.arange(HEADS), ranks], self.pool[pages] = pages, 0
+        for seat, slots, columns in step.growth:
+            for index, pages in enumerate(columns, len(slots.tail)):
+                self.table[seat, np.arange(HEADS), slots.counts + index], self.pool[pages] = pages, 0
         for chunk in step.chunks:
             self.run(chunk)
         self.record()
@@ -99,9 +101,8 @@ class Simulation:
         sessions, prunes, self.prunes = self.scheduler.sessions, self.prunes, []
         for prune in prunes:
             if prune.seat.active:
-                sessions.prune(
-                    prune, self.rng.random(np.count_nonzero(prune.slots.logical >= prune.boundary.history.start))
-                )
+                heads = prune.slots.heads()[prune.slots.logical >= prune.boundary.history.start]
+                sessions.prune(prune, self.rng.random(len(heads)) + self.favour * (heads == 0))
         for seat, _, end, input_start, samples in self.chunks:
             sequence = seat.sequence
             if samples and sequence in self.live:
@@ -130,7 +131,7 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(8))
 def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(seed):
     page_size = (4, 16, 1, 8)[seed % 4]
-    simulation = Simulation(720 // page_size, page_size, seed)
+    simulation = Simulation(720 // page_size, page_size, seed, devices=(1, 2, 4)[seed % 3])
     rng = simulation.rng
     for _ in range(2000):
         if len(simulation.live) < 6 and rng.random() < 0.2:
@@ -150,7 +151,22 @@ def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(s
     simulation.drain()
     assert simulation.stats.preemptions
     assert any(sequence.cached_tokens and sequence.boundaries[-1].history.evicted for sequence in simulation.finished)
-    assert simulation.scheduler.sessions.cache.reclaim(simulation.limits.pool_pages)
+    assert simulation.scheduler.sessions.cache.reclaim(simulation.limits.pool_columns)
+
+
+def test_whatever_is_accepted_finishes_even_if_one_device_gets_the_whole_budget():
+    simulation = Simulation(40, devices=4)
+    simulation.favour, history = 2, SYSTEM
+    for _ in range(6):
+        turn = simulation.ask(history, 20, 8)
+        simulation.drain()
+        history = turn.tokens
+    last = simulation.ask(history, 20, None)
+    simulation.drain()
+    assert last.length == last.max_length > last.prompt_length + 20
+    assert simulation.scheduler.sessions.allocator.free_columns <= 1 < simulation.scheduler.sessions.allocator.free / 4
+    with pytest.raises(RequestError, match="at its peak"):
+        simulation.ask(history, 70, 1)
 
 
 def run_agents(simulation, agents, turns):

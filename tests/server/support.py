@@ -173,7 +173,7 @@ def assert_nothing_leaked(engine, http):
     def look(core):
         sessions = core.scheduler.sessions
         assert_pages_add_up(core.scheduler)
-        sessions.cache.reclaim(sessions.allocator.capacity)
+        sessions.cache.reclaim(engine.limits.pool_columns)
         return len(core.scheduler.running), core.scheduler.waiting, sessions.allocator.free
 
     assert inside(engine, look) == (0, 0, engine.limits.pool_pages)

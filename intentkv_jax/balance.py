@@ -1,0 +1,56 @@
+"""Deals the heads to the devices so that their pools fill evenly."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+from jaxtyping import Float
+
+from intentkv_jax.heads.default import study_tokens
+from intentkv_jax.model import Decoder, Split
+from intentkv_jax.settings import Settings
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
+
+SESSIONS, TOKENS = 2, 2048
+TOLERATED = 0.01
+"""Less waste than this is not worth moving weights for."""
+
+
+def trial_settings(settings: Settings, decoder: Decoder) -> Settings:
+    """An engine just large enough for `measure_load`, so that it compiles little."""
+    length = min(TOKENS, settings.max_model_len or decoder.config.context_length)
+    step = min(settings.max_step_tokens or 256, 256)
+    return replace(settings, max_model_len=length, max_sequences=1, max_step_tokens=step, kv_memory=None)
+
+
+def measure_load(engine: "Engine") -> Float[np.ndarray, " heads"]:
+    """How many pages the engine's policy leaves each head, on generated sessions."""
+    length = engine.limits.max_model_len - 1
+    prompts = (study_tokens(engine.chat, seed)[:length] for seed in range(SESSIONS))
+    return np.mean([engine.probe(prompt, kv_budget=max(length // 4, 1)).result().pages for prompt in prompts], axis=0)
+
+
+def waste(split: Split, load: Float[np.ndarray, " heads"]) -> float:
+    """The share of all pools that is still empty when the fullest is full."""
+    totals = load[split.placement].sum(axis=1)
+    return float(1 - totals.mean() / totals.max())
+
+
+def balanced(split: Split, load: Float[np.ndarray, " heads"]) -> Split:
+    """Each head, heaviest first, goes to the emptiest device that has room in its layer."""
+    if waste(split, load) < TOLERATED:
+        return split
+    layers, heads = split.config.num_layers, split.config.num_kv_heads
+    hands: list[list[list[int]]] = [[[] for _ in range(split.devices)] for _ in range(layers)]
+    totals = np.zeros(split.devices)
+    by_layer = load.reshape(layers, heads)
+    # The most uneven layers go first, so that the later ones can even out what they leave.
+    for layer in np.argsort(-np.ptp(by_layer, axis=1), kind="stable"):
+        for head in np.argsort(-by_layer[layer], kind="stable").tolist():
+            has_room = [len(hand) < heads // split.devices for hand in hands[layer]]
+            device = np.where(has_room, totals, np.inf).argmin()
+            hands[layer][device].append(head)
+            totals[device] += by_layer[layer, head]
+    return Split(split.config, split.mesh, tuple(tuple(head for hand in layer for head in hand) for layer in hands))
