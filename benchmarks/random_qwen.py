@@ -32,7 +32,7 @@ class Uneven(IntentKV):
 
 
 @cache
-def random_decoder(shape: str, devices: int = 1) -> Decoder:
+def random_decoder(shape: str, devices: int) -> Decoder:
     claim_gpu_memory()
     return Decoder.random(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"), devices=devices)
 

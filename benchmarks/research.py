@@ -102,13 +102,15 @@ def main() -> None:
     add("--shape", choices=SHAPES, default="qwen3-8b")
     add("--policy", nargs="+", choices=POLICIES, default=["intentkv", "full"])
     add("--budget", type=int, nargs="+", default=[8192, 2048])
-    add("--kv-memory", type=float, default=POOL_BYTES, help="bytes")
+    add("--kv-memory", type=float, default=POOL_BYTES, help="bytes a device")
+    add("--tensor-parallel-size", type=int, default=1)
     add("--seconds", type=float, default=60)
     add("--short", action="store_true", help="start sessions with only the history that fills their budget")
     add("--profile", action="store_true", help="say where a GPU's time goes in the last run")
     args = parser.parse_args()
+    settings = {"kv_memory": int(args.kv_memory), "tensor_parallel_size": args.tensor_parallel_size}
     for policy in args.policy:
-        with random_engine(args.shape, policy, kv_memory=int(args.kv_memory), max_model_len=CONTEXT) as engine:
+        with random_engine(args.shape, policy, max_model_len=CONTEXT, **settings) as engine:
             engine.warm_up()
             budgets = args.budget if engine.policy.evicts else [CONTEXT]
             for budget in budgets:

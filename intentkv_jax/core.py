@@ -10,7 +10,7 @@ import numpy as np
 from intentkv_jax.device.forward import Outputs
 from intentkv_jax.device.programs import Programs
 from intentkv_jax.device.runner import Runner
-from intentkv_jax.device.sampler import Drawn, Order, Sampler
+from intentkv_jax.device.sampler import Drawn, Orders, Sampler
 from intentkv_jax.device.scorer import Scorer
 from intentkv_jax.errors import RequestError
 from intentkv_jax.generation import Generation
@@ -67,8 +67,8 @@ class Core:
     def step(self) -> None:
         step = self.scheduler.plan()
         for seat in step.admitted:
-            if self.generations[seat.sequence].sampling.penalises:
-                self._sampler.count_tokens(seat)
+            if seat.active:
+                self._sampler.admit(seat, self.generations[seat.sequence].sampling)
         outputs = self.runner.run(step, self._sampler.history.last_tokens)
         self._count(step.chunks)
         self._record()
@@ -77,19 +77,23 @@ class Core:
         self._gauge()
 
     def _sample(self, flight: _InFlight) -> _InFlight:
-        orders = []
-        for index, chunk in enumerate(flight.chunks):
-            if chunk.samples and chunk.seat.active:
-                generation = self.generations[chunk.seat.sequence]
+        orders = Orders()
+        for index, (seat, _, end, _, samples) in enumerate(flight.chunks):
+            if not (samples and seat.active):
+                continue
+            generation = self.generations[seat.sequence]
+            if generation.grammar:
                 try:
-                    allowed = generation.grammar.mask() if generation.grammar else None
+                    orders.allowed[len(orders.chunks)] = generation.grammar.mask()
                 except RequestError as error:
                     self._fail(generation, error)
                     continue
-                wants_logprobs = generation.top_logprobs is not None
-                orders.append(Order(index, chunk.seat.index, chunk.end, generation.sampling, allowed, wants_logprobs))
-                flight.sampled.append(generation.sequence)
-        if orders:
+            orders.chunks.append(index)
+            orders.seats.append(seat.index)
+            orders.positions.append(end)
+            orders.logprobs |= generation.top_logprobs is not None
+            flight.sampled.append(seat.sequence)
+        if orders.chunks:
             flight.drawn = self._sampler.sample(flight.outputs.last_hidden, orders)
         return flight
 
@@ -101,7 +105,8 @@ class Core:
                 self.stats.evicted_pages += sessions.prune(prune, scores())
         if flight is None:
             return
-        self._record_taps(flight)
+        if any(generation.tap for generation in self.generations.values()):
+            self._record_taps(flight)
         if flight.drawn:
             self._record_tokens(flight.sampled, flight.drawn)
         else:
@@ -109,6 +114,8 @@ class Core:
             flight.outputs.last_hidden.block_until_ready()
         sums = iter(flight.outputs.sums)
         for seat, _, end, observed_from, _ in flight.chunks:
+            if end > seat.sequence.prompt_length:
+                continue
             total = next(sums) if observed_from < end else None
             if not seat.active:
                 continue
@@ -174,8 +181,11 @@ class Core:
 
     def _count(self, chunks: list[Chunk]) -> None:
         limits, stats = self._limits, self.stats
-        full = sum(chunk.end for chunk in chunks) * limits.heads * limits.page_bytes // limits.page_size
-        stats.steps += bool(chunks)
-        stats.computed_tokens += sum(chunk.end - chunk.start for chunk in chunks)
+        if not chunks:
+            return
+        seats, starts, ends, *_ = zip(*chunks, strict=True)
+        full = sum(ends) * limits.heads * limits.page_bytes // limits.page_size
+        stats.steps += 1
+        stats.computed_tokens += sum(ends) - sum(starts)
         stats.full_kv_bytes_read += full
-        stats.kv_bytes_read += full - sum(chunk.seat.slots.evicted for chunk in chunks) * limits.page_bytes
+        stats.kv_bytes_read += full - sum(seat.slots.evicted for seat in seats) * limits.page_bytes

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from intentkv_jax.chat import Grammar, ReplyReader
 from intentkv_jax.probe import Tap
-from intentkv_jax.reply import Delta, Logprob, Reply, Usage
+from intentkv_jax.reply import Delta, Logprob, Reply, ToolCall, Usage
 from intentkv_jax.sampling import Sampling
 from intentkv_jax.scheduling.sequence import Sequence
 
@@ -31,34 +31,50 @@ class Generation:
     on_delta: Callable[[Delta], object] | None
     tap: Tap | None = None
     future: Future[Reply] = field(default_factory=Future)
-    _deltas: list[Delta] = field(default_factory=list)
+    # Plain strings, because an object for each token would bring on long pauses of the garbage collector.
+    _content: list[str] = field(default_factory=list)
+    _reasoning: list[str] = field(default_factory=list)
+    _calls: list[ToolCall] = field(default_factory=list)
+    _logprobs: list[Logprob] = field(default_factory=list)
+    _unread: list[int] = field(default_factory=list)
+    """Tokens whose text nobody needs before the end."""
 
     def accept(self, token: int, logprob: Logprob | None) -> Literal["stop", "length"] | None:
         """Take the next token. Returns why the reply ends, if it does."""
-        self.sequence.append(token)
-        ended = token in self.eos_ids
+        sequence, reader, ended = self.sequence, self.reader, token in self.eos_ids
+        sequence.append(token)
+        if logprob:
+            self._logprobs.append(logprob)
         if self.grammar and not ended:
             self.grammar.accept(token)
-        text = Delta() if ended else self.reader.feed(token)
-        self._emit(Delta(text.content, text.reasoning, text.tool_calls, (token,), (logprob,) if logprob else ()))
-        if ended or self.reader.stopped:
+        if self.on_delta or reader.can_stop:
+            text = self._keep(Delta() if ended else reader.feed(token))
+            if self.on_delta:
+                self.on_delta(
+                    Delta(text.content, text.reasoning, text.tool_calls, (token,), (logprob,) if logprob else ())
+                )
+        elif not ended:
+            self._unread.append(token)
+        if ended or reader.stopped:
             return "stop"
-        return "length" if self.sequence.length == self.sequence.max_length else None
+        return "length" if sequence.length == sequence.max_length else None
 
     def finish(self, reason: Literal["stop", "length"], usage: Usage) -> None:
+        self._keep(self.reader.feed_all(self._unread))
         last, finish_reason = self.reader.finish(reason)
-        whole = Delta.join([*self._deltas, last])
+        self._keep(last)
         reply = Reply(
             model=self.engine.name,
-            content=whole.content,
-            reasoning=whole.reasoning,
-            tool_calls=whole.tool_calls,
+            content="".join(self._content),
+            reasoning="".join(self._reasoning),
+            tool_calls=tuple(self._calls),
             finish_reason=finish_reason,
-            token_ids=whole.token_ids,
-            logprobs=None if self.top_logprobs is None else whole.logprobs,
+            token_ids=tuple(self.sequence.tokens[self.sequence.prompt_length :].tolist()),
+            logprobs=None if self.top_logprobs is None else tuple(self._logprobs),
             usage=usage,
         )
-        self._emit(replace(last, reply=reply))
+        if self.on_delta:
+            self.on_delta(replace(last, reply=reply))
         with contextlib.suppress(InvalidStateError):  # The caller has just cancelled it.
             self.future.set_result(reply)
 
@@ -66,7 +82,8 @@ class Generation:
         with contextlib.suppress(InvalidStateError):
             self.future.set_exception(error)
 
-    def _emit(self, delta: Delta) -> None:
-        self._deltas.append(delta)
-        if self.on_delta:
-            self.on_delta(delta)
+    def _keep(self, text: Delta) -> Delta:
+        self._content.append(text.content)
+        self._reasoning.append(text.reasoning)
+        self._calls += text.tool_calls
+        return text

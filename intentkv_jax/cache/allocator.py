@@ -15,9 +15,11 @@ class PageAllocator:
 
     def __init__(self, pages: int, placement: Int[np.ndarray, "devices own_heads"]) -> None:
         devices, own = len(placement), pages // len(placement)
-        self._placement, self._stride = placement, own + 1
+        self._own_heads, self._stride = placement.shape[1], own + 1
+        self._by_head = np.argsort(placement, axis=None)
         self._holders: dict[int, int] = {}
-        self._references = np.zeros(pages + devices, np.int32)
+        # One less than a held page's count, so that handing a page out need not write here.
+        self._sharers = np.zeros(pages + devices, np.int32)
         self._stacks = np.arange(pages + devices, dtype=np.int32).reshape(devices, -1)[:, :0:-1].copy()
         self._free = [own] * devices
 
@@ -28,20 +30,16 @@ class PageAllocator:
     @property
     def free_columns(self) -> int:
         """How many more pages every head can have. The fullest device decides."""
-        return min(self._free) // self._placement.shape[1]
+        return min(self._free) // self._own_heads
 
     def allocate(self, columns: int) -> tuple[Pages, ...]:
         """Columns of one page for each head, on that head's device. The caller holds them."""
         if columns > self.free_columns:
             raise MemoryError(f"{columns} pages a head were asked for, and {self.free_columns} are free.")
-        pages = np.empty((columns, self._placement.size), np.int32)
-        for device, heads in enumerate(self._placement):
-            end = self._free[device]
-            self._free[device] = start = end - columns * len(heads)
-            pages[:, heads] = self._stacks[device, start:end].reshape(columns, -1)
-        self._references.put(pages, 1)
-        # Copies, since a view would keep all the others in memory.
-        held = tuple(map(np.copy, pages))
+        count = columns * self._own_heads
+        self._free = [free - count for free in self._free]
+        parts = [self._stacks[device, at : at + count].reshape(columns, -1) for device, at in enumerate(self._free)]
+        held = tuple(column.take(self._by_head) for column in np.concatenate(parts, axis=1))
         self._holders.update(dict.fromkeys(map(id, held), 1))
         return held
 
@@ -50,7 +48,7 @@ class PageAllocator:
             count = self._holders.get(id(array), 0)
             self._holders[id(array)] = count + 1
             if not count:
-                np.add.at(self._references, array, np.int32(1))
+                np.add.at(self._sharers, array, np.int32(1))
 
     def release(self, slots: SlotMap) -> None:
         unheld = []
@@ -62,8 +60,9 @@ class PageAllocator:
         if not unheld:
             return
         pages = np.concatenate(unheld, dtype=np.intp)
-        self._references[pages] = left = self._references.take(pages) - 1
-        freed = pages.compress(left == 0)
+        sharers = self._sharers.take(pages)
+        self._sharers[pages] = np.maximum(sharers - 1, 0)
+        freed = pages.compress(sharers == 0)
         for device, start in enumerate(self._free):
             own = freed if len(self._free) == 1 else freed.compress(freed // self._stride == device)
             self._free[device] += len(own)

@@ -1,6 +1,7 @@
 """The slot map of section 3.4: (head, logical page) to physical page."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -36,7 +37,7 @@ class SlotMap:
     def empty(cls, heads: int) -> Self:
         return cls(np.zeros(heads, np.int32), np.zeros(0, np.int32), np.zeros(0, np.int32))
 
-    @property
+    @cached_property
     def columns(self) -> int:
         """The logical length, in pages."""
         return self.tail_start + len(self.tail)
@@ -45,7 +46,7 @@ class SlotMap:
     def size(self) -> int:
         return len(self.physical) + len(self.tail) * len(self.counts)
 
-    @property
+    @cached_property
     def evicted(self) -> int:
         return self.tail_start * len(self.counts) - len(self.physical)
 
@@ -67,7 +68,7 @@ class SlotMap:
         return np.pad(older, (0, len(self.tail)), constant_values=len(self.counts))
 
     def extend(self, columns: tuple[Pages, ...]) -> Self:
-        return replace(self, tail=self.tail + columns)
+        return type(self)(self.counts, self.logical, self.physical, self.tail_start, self.tail + columns)
 
     def cut(self, columns: int) -> Self:
         """The first `columns` logical pages. The cut must lie in the tail."""

@@ -1,6 +1,8 @@
 """One reply's tokens, turned into deltas."""
 
 import codecs
+from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Literal
 
 from intentkv_jax.chat.scanner import Scanner
@@ -15,6 +17,7 @@ class ReplyReader:
     def __init__(self, vocabulary: Vocabulary, stops: tuple[str, ...], splitter: Splitter) -> None:
         self.stopped = False
         """A stop string has matched, or the one allowed call has closed."""
+        self.can_stop = bool(stops) or splitter.single_call
         self._vocabulary = vocabulary
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stops = Scanner(stops)
@@ -34,6 +37,11 @@ class ReplyReader:
         delta = self._splitter.feed(text)
         self.stopped = bool(stop) or self._splitter.done
         return delta
+
+    def feed_all(self, token_ids: Iterable[int]) -> Delta:
+        """What feeding each in turn gives, at a fraction of the cost. It is for a reader that cannot stop."""
+        ordinary = filterfalse(self._vocabulary.special_ids.__contains__, token_ids)
+        return self._splitter.feed(self._characters.decode(b"".join(map(self._vocabulary.token_bytes, ordinary))))
 
     def finish(self, reason: Literal["stop", "length"]) -> tuple[Delta, FinishReason]:
         """Release the text that was held back, and give the reply's finish reason."""

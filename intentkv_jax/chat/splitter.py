@@ -27,7 +27,7 @@ class Splitter:
         self.called = False
         self.done = False
         """The one allowed call has closed, and any further text is dropped."""
-        self._single_call = single_call
+        self.single_call = single_call
         self._call_openers = (CALL, "\n" + CALL) if read_calls else ()
         self._content = self._reasoning = ""
         self._calls: tuple[ToolCall, ...] = ()
@@ -125,7 +125,7 @@ class Splitter:
         call = parse_call(block.partition(CALL)[2].removesuffix(END_CALL))
         if call:
             self._calls += (call,)
-            self.called, self.done = True, self._single_call
+            self.called, self.done = True, self.single_call
         else:
             self._content += block
         self._after_call = call is not None

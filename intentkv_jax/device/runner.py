@@ -32,6 +32,7 @@ class Runner:
         self.params = split.put(policy.params)
         device, rank = np.divmod(split.by_head(np.arange(limits.heads, dtype=np.int32)), limits.heads // limits.devices)
         self._first_offsets = device * table_entries(limits) + rank * limits.table_width
+        self._evicted = np.zeros((limits.max_sequences, limits.heads), np.int32)
         # An accelerator wants one launch for the whole pass. The CPU loses nothing by a call a layer, and so
         # compiles one layer instead of all.
         self._staged = backend.platform == "cpu"
@@ -50,6 +51,7 @@ class Runner:
         for source, target in step.copies:
             self.cache = self._programs["copy"](self.cache, source, target)
         for seat, slots in step.installs:
+            self._evicted[seat] = slots.tail_start - slots.counts
             self._update(self._programs["install"], INSTALL_COLUMNS, self._entries(seat, slots), slots.pages())
         if step.growth:
             entries = [self._tail_entries(seat, slots, len(slots.tail), len(new)) for seat, slots, new in step.growth]
@@ -115,15 +117,19 @@ class Runner:
             self.cache = program(self.cache, *padded[:, start : start + size])
 
     def _pack(self, chunks: list[Chunk], size: int) -> Batch:
-        tokens, table, evicted = batch = Batch.empty(size, min(size, self._limits.max_sequences), self._limits.heads)
-        at, held_system = 0, None
-        for index, (seat, start, end, observed_from, _) in enumerate(chunks):
+        batch = Batch.empty(size, min(size, self._limits.max_sequences), self._limits.heads)
+        batch.tokens[: sum(chunk.end - chunk.start for chunk in chunks)] = SAMPLED
+        at, held_system, page_size = 0, None, self._limits.page_size
+        fields: list[int] = []
+        for seat, start, end, observed_from, _ in chunks:
             sequence, length = seat.sequence, end - start
-            tokens[at : at + length] = sequence.tokens[start:end] if start < sequence.length else SAMPLED
-            system, is_past = sequence.system, start >= sequence.system.position
-            shared = system.position // self._limits.page_size if is_past and system.key == held_system else 0
-            held_system = system.key if is_past else None
-            table[index] = Entry(seat.index, start, length, observed_from, sequence.fixed_columns, shared)
-            evicted[index] = seat.slots.tail_start - seat.slots.counts
-            at += length
+            if start < sequence.length:
+                batch.tokens[at : at + length] = sequence.tokens[start:end]
+            system = sequence.system
+            key = system.key if start >= system.position else None
+            shared = system.position // page_size if key and key == held_system else 0
+            fields += seat.index, start, length, observed_from, sequence.fixed_columns, shared
+            at, held_system = at + length, key
+        batch.chunks.reshape(-1)[: len(fields)] = fields
+        batch.evicted[: len(chunks)] = self._evicted[Entry(*batch.chunks[: len(chunks)].T).seat]
         return batch

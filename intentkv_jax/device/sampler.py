@@ -1,5 +1,6 @@
 """Feeds the sampling programs. No method waits for the device."""
 
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -20,15 +21,16 @@ GREEDY_BELOW = 1e-5
 """Dividing by a lower temperature could overflow."""
 
 
-class Order(NamedTuple):
-    """One token to draw."""
+@dataclass
+class Orders:
+    """The tokens to draw in one step."""
 
-    chunk: int
-    seat: int
-    position: int
-    sampling: Sampling
-    allowed: UInt[np.ndarray, " words"] | None
-    logprobs: bool
+    chunks: list[int] = field(default_factory=list)
+    seats: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    allowed: dict[int, UInt[np.ndarray, " words"]] = field(default_factory=dict)
+    """A grammar's mask, by row."""
+    logprobs: bool = False
 
 
 class Drawn(NamedTuple):
@@ -51,6 +53,9 @@ class Sampler:
         self._sizes = (*(size for size in limits.step_sizes[:3] if size < seats), seats)
         self._put, jit = decoder.split.put, decoder.split.jit
         self.history = self._put(History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32)))
+        # `Rows` for each seat, and for padding.
+        self._integers, self._reals = np.zeros((5, seats + 1), np.uint32), np.ones((6, seats + 1), np.float32)
+        self._reaches = [Reach.SHORTLIST] * seats
         words = -(-self._vocab // 32)
         self._anything = {size: self._put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes}
 
@@ -69,47 +74,39 @@ class Sampler:
             programs.define(("logprobs", size), jit(partial(log_probabilities, known=known)), scores, indices)
             for reach in Reach:
                 function = jit(partial(draw, known=known, reach=reach), donate_argnums=0)
-                programs.define(("draw", size, reach), function, self.history, scores, self._pack([], size))
+                programs.define(("draw", size, reach), function, self.history, scores, self._pack(Orders(), size))
 
-    def count_tokens(self, seat: Seat) -> None:
-        """Give the device what the penalties of a newly seated sequence need."""
-        prompt, reply = np.split(seat.sequence.tokens, [seat.sequence.prompt_length])
-        counts = 2 * np.bincount(reply, minlength=self._vocab).astype(np.uint32)
-        counts[prompt] |= 1
-        self.history = self._programs["counts"](self.history, np.int32(seat.index), counts)
+    def admit(self, seat: Seat, s: Sampling) -> None:
+        """Note how a newly seated sequence is sampled, and give the device what its penalties need."""
+        temperature = s.temperature if s.temperature >= GREEDY_BELOW else 0
+        penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
+        self._integers[2:, seat.index] = max(s.top_k, 0), *divmod(int(s.seed or 0) % 2**64, 2**32)
+        self._reals[:, seat.index] = temperature, s.top_p, s.min_p, *penalties
+        self._reaches[seat.index] = _reach(s)
+        if s.penalises:
+            prompt, reply = np.split(seat.sequence.tokens, [seat.sequence.prompt_length])
+            counts = 2 * np.bincount(reply, minlength=self._vocab).astype(np.uint32)
+            counts[prompt] |= 1
+            self.history = self._programs["counts"](self.history, np.int32(seat.index), counts)
 
-    def sample(self, hidden: Float[Array, "seats hidden"], orders: list[Order]) -> Drawn:
-        size = fit(self._sizes, len(orders))
+    def sample(self, hidden: Float[Array, "seats hidden"], orders: Orders) -> Drawn:
+        size = fit(self._sizes, len(orders.chunks))
         chunks = np.zeros(size, np.int32)
-        chunks[: len(orders)] = [order.chunk for order in orders]
+        chunks[: len(orders.chunks)] = orders.chunks
         logits = self._programs["logits", size](self._decoder, hidden, chunks)
-        reach = max(_reach(order.sampling) for order in orders)
+        reach = max(map(self._reaches.__getitem__, orders.seats))
         self.history, tokens = self._programs["draw", size, reach](self.history, logits, self._pack(orders, size))
-        wanted = any(order.logprobs for order in orders)
-        drawn = Drawn(tokens, self._programs["logprobs", size](logits, tokens) if wanted else None)
+        drawn = Drawn(tokens, self._programs["logprobs", size](logits, tokens) if orders.logprobs else None)
         for array in jax.tree.leaves(drawn):
             array.copy_to_host_async()
         return drawn
 
-    def _pack(self, orders: list[Order], size: int) -> Rows:
-        integers, reals = np.zeros((size, 5), np.uint32), np.ones((size, 6), np.float32)
-        integers[:, 0] = self._seats
-        for row, (_, seat, position, s, _, _) in enumerate(orders):
-            integers[row] = seat, position, max(s.top_k, 0), *divmod(int(s.seed or 0) % 2**64, 2**32)
-            temperature = s.temperature if s.temperature >= GREEDY_BELOW else 0
-            reals[row] = (
-                temperature,
-                s.top_p,
-                s.min_p,
-                s.repetition_penalty,
-                s.presence_penalty,
-                s.frequency_penalty,
-            )
-        allowed = self._anything[size]
-        if any(order.allowed is not None for order in orders):
+    def _pack(self, orders: Orders, size: int) -> Rows:
+        seats = np.array(orders.seats + [self._seats] * (size - len(orders.seats)))
+        integers, allowed = self._integers.take(seats, axis=1), self._anything[size]
+        integers[0], integers[1, : len(orders.positions)] = seats, orders.positions
+        if orders.allowed:
             masks = np.full(allowed.shape, 2**32 - 1, np.uint32)
-            for row, order in enumerate(orders):
-                if order.allowed is not None:
-                    masks[row] = order.allowed
+            masks[list(orders.allowed)] = list(orders.allowed.values())
             allowed = self._put(masks)
-        return Rows(integers.T.copy().view(np.int32), reals.T.copy(), allowed)  # type: ignore[arg-type]
+        return Rows(integers.view(np.int32), self._reals.take(seats, axis=1), allowed)  # type: ignore[arg-type]

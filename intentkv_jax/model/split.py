@@ -65,7 +65,7 @@ class Split:
 
     def by_head(self, parts: np.ndarray, axis: int = 0) -> np.ndarray:
         """The devices' own heads, end to end along `axis`, in the model's order."""
-        return parts.take(np.argsort(self.placement, axis=None), axis)
+        return parts.take(np.argsort(self.placement, axis=None), axis) if self.mesh else parts
 
     def sharding(self, specs: Any = WHOLE) -> Any:
         return jax.tree.map(partial(NamedSharding, self.mesh), specs) if self.mesh else None

@@ -19,6 +19,8 @@ type Value = Float[np.ndarray, "..."]
 
 def _add(a: Value, b: Value) -> Value:
     """Sums by position end in zeros, as far as their session had pages. A fork's can be shorter than the one before."""
+    if len(a) == len(b):
+        return a + b
     shorter, longer = sorted((a, b), key=len)
     total = longer.copy()
     total[: len(shorter)] += shorter
@@ -39,7 +41,8 @@ class Tally:
         return sum(total.nbytes for _, total in self.sums) + (0 if self.value is None else self.value.nbytes)
 
     def add(self, position: int, chunk_sum: Value) -> Self:
-        total = _add(self.sums[-1][1], chunk_sum) if self.sums else chunk_sum
+        """`chunk_sum` is not kept, since it may hold a device's buffer."""
+        total = _add(self.sums[-1][1], chunk_sum) if self.sums else chunk_sum.copy()
         return replace(self, sums=(*self.sums, (position, total)))
 
     def cut(self, start: int, position: int) -> Self:

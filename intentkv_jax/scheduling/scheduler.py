@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Callable
 from itertools import islice
+from operator import attrgetter
 
 from intentkv_jax.cache.prefix import Snapshot, Standing
 from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits, fit
@@ -60,12 +61,13 @@ class Scheduler:
         preemptions = self._stats.preemptions
         prefilling = []
         for seat in list(self.running.values()):
-            if seat.position < seat.sequence.length - 1 or seat.next_boundary:
+            sequence, end = seat.sequence, seat.position + 1
+            if end < sequence.length or seat.passed + 1 < len(sequence.boundaries):
                 prefilling.append(seat)
-            elif seat.active and seat.position + 1 < seat.sequence.max_length:
-                self._schedule(step, seat, seat.position + 1)
+            elif seat.active and end < sequence.max_length:
+                self._schedule(step, seat, end, end)
         # Neighbours with one system span can read it together.
-        step.chunks.sort(key=lambda chunk: chunk.seat.sequence.system.key)
+        step.chunks.sort(key=attrgetter("seat.sequence.system.key"))
         if self._stats.preemptions == preemptions:
             self._admit(step, prefilling)
         self._prefill(step, prefilling)
@@ -94,12 +96,18 @@ class Scheduler:
     def _backlog(seats: list[Seat]) -> int:
         return sum(seat.sequence.length - seat.position for seat in seats)
 
-    def _schedule(self, step: Step, seat: Seat, end: int, observed_from: int | None = None) -> None:
+    def _schedule(self, step: Step, seat: Seat, end: int, observed_from: int) -> None:
         """Add a chunk to the step, unless finding pages for it preempts the seat itself."""
+        if (seat.installed and end <= seat.slots.columns * self._limits.page_size) or self._grow(step, seat, end):
+            step.chunks.append(Chunk(seat, seat.position, end, observed_from, end >= seat.sequence.length))
+            seat.position = end
+
+    def _grow(self, step: Step, seat: Seat, end: int) -> bool:
+        """Give the seat pages up to `end`, and bring the device's table up to date."""
         slots = seat.slots
         columns = self._limits.columns(end) - slots.columns
         if columns and not self._make_room(seat, columns):
-            return
+            return False
         if not seat.installed:
             step.installs.append((seat.index, slots))
             seat.installed = True
@@ -107,11 +115,8 @@ class Scheduler:
             pages = self._allocator.allocate(columns)
             step.growth.append(Growth(seat.index, slots, pages))
             seat.slots = slots.extend(pages)
-        sequence = seat.sequence
-        sequence.peak_pages = max(sequence.peak_pages, seat.slots.size)
-        observed_from = end if observed_from is None else observed_from
-        step.chunks.append(Chunk(seat, seat.position, end, observed_from, samples=end >= sequence.length))
-        seat.position = end
+        seat.sequence.peak_pages = max(seat.sequence.peak_pages, seat.slots.size)
+        return True
 
     def _make_room(self, seat: Seat, columns: int) -> bool:
         """Free pages by dropping snapshots, then by preempting the youngest seats, perhaps this one."""
@@ -160,8 +165,11 @@ class Scheduler:
         limits, clock = self._limits, self._cache.clock
 
         def still_needs(sequence: Sequence, passed: int, position: int) -> int:
-            peak = sequence.peak_columns(passed, min(sequence.length + REPLY_RESERVE, sequence.max_length))
-            return peak - limits.columns(position) + sequence.boundaries[passed].history.evicted()
+            length = min(sequence.length + REPLY_RESERVE, sequence.max_length)
+            if passed + 1 == len(sequence.boundaries):
+                return limits.columns(length) - limits.columns(position)
+            held = limits.columns(position) - sequence.boundaries[passed].history.evicted()
+            return sequence.peak_columns(passed, length) - held
 
         columns = SPARE_COLUMNS + still_needs(sequence, hit.passed, hit.position)
         columns += sum(still_needs(seat.sequence, seat.passed, seat.position) for seat in self.running.values())

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from intentkv_jax.chat.scanner import Scanner
 from intentkv_jax.chat.splitter import Splitter, Thinking
+from intentkv_jax.reply import Delta
 from tests.chat.helpers import HELLO, TOOLS, call_text, make_request
 
 CALL = call_text('{"city": "Oslo"}')
@@ -204,3 +205,14 @@ def test_a_reply_renders_back_to_its_tokens(model, script):
     written = [*model.encode(tools=TOOLS), *reply.token_ids, model.chat.eos_id]
     history = [*HELLO, reply.message, {"role": "tool", "content": "12"}]
     assert model.encode(messages=history, tools=TOOLS)[: len(written)] == written
+
+
+@given(markup)
+def test_reading_all_at_once_equals_reading_token_by_token(toy, text):
+    tokens = [*toy.ids(f"é{text}"), toy.chat.eos_id, *toy.ids("日本")[:-1]]
+    request = make_request(tools=TOOLS)
+    reader = toy.chat.reader(request, toy.chat.encode(request))
+    assert not reader.can_stop
+    whole, want = Delta.join([reader.feed_all(tokens), reader.finish("stop")[0]]), toy.read(tokens, tools=TOOLS)
+    assert (whole.content, whole.reasoning) == (want.content, want.reasoning)
+    assert [call.arguments for call in whole.tool_calls] == [call.arguments for call in want.tool_calls]

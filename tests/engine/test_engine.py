@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from intentkv_jax import Engine, EngineStoppedError, Request, RequestError, SettingsError
+from intentkv_jax.device.forward import Entry
 from intentkv_jax.device.runner import Runner
 from intentkv_jax.model import convert
 from tests.engine.support import SMALL, assert_pages_add_up, assert_same_reply, inside, session
@@ -161,7 +162,7 @@ def test_only_sessions_with_one_system_span_read_it_together(engine, salt, monke
 
     def watch(*args):
         batch = pack(*args)
-        shared.update(batch.chunks[5].tolist())
+        shared.update(Entry(*batch.chunks.T).shared.tolist())
         return batch
 
     monkeypatch.setattr(Runner, "_pack", watch)
