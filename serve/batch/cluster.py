@@ -96,7 +96,7 @@ def plan(nodes: Sequence[Mapping[str, float]], workers: int | None, settings: Se
     """One worker for each group of accelerators in a node. With none, one for each node, since XLA uses every core."""
     kind = next((kind for kind in ("GPU", "TPU") if any(node.get(kind) for node in nodes)), "CPU")
     counts = [int(node[kind]) for node in nodes if node.get(kind, 0) >= 1]
-    size = 1
+    size = 1 if kind == "CPU" else settings.tensor_parallel_size
     room = sum(count // size for count in counts)
     workers = workers or max(len(counts) if kind == "CPU" else room, 1)
     if workers > room:

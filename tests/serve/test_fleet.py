@@ -188,7 +188,7 @@ def test_one_machine_finishes_what_a_cluster_began(run, batch, echo, output):
     assert run([*numbered(9), b"broken"]) == 0
     records = read_records(output)
     write_lines(output, records[4:])
-    assert batch() == 0
+    assert batch("--tensor-parallel-size", 2) == 0
     assert [record["id"] for record in read_records(output)] == [record["id"] for record in records]
     assert len(echo.requests) == 4
 
@@ -222,6 +222,9 @@ def test_a_head_travels_to_the_worker(cluster, tmp_path):
     ("nodes", "workers", "settings", "expected"),
     [
         ([{"CPU": 4}, {"CPU": 8, "GPU": 8}, {"GPU": 3}], None, {}, (11, {"GPU": 1})),
+        ([{"GPU": 8}, {"GPU": 3}], None, {"tensor_parallel_size": 2}, (5, {"GPU": 2})),
+        ([{"GPU": 2}, {"GPU": 2}], None, {"tensor_parallel_size": 4}, "needs 4 GPU on one node"),
+        ([{"TPU": 8}], None, {"tensor_parallel_size": 3}, "1, 2, 4 or 8 TPU chips"),
         ([{"CPU": 96, "TPU": 4}], 2, {}, (2, {"TPU": 1})),
         ([{}, {"CPU": 16}, {"CPU": 16}], None, {}, (2, {"CPU": 16})),
         ([{"CPU": 16}, {"CPU": 16}], 4, {}, (4, {"CPU": 8})),
