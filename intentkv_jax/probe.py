@@ -44,8 +44,9 @@ class Tap:
                 if error := reply.exception():
                     probe.set_exception(error)
                 else:
-                    pages = self.slots.counts + len(self.slots.tail)
-                    probe.set_result(Probe(self.hidden, self.slots.holders(), pages, reply.result().usage))
+                    probe.set_result(
+                        Probe(self.hidden, self.slots.holders(), self.slots.lengths(), reply.result().usage)
+                    )
 
         probe.add_done_callback(lambda _: reply.cancel())
         reply.add_done_callback(finish)

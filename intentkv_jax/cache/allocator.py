@@ -44,7 +44,7 @@ class PageAllocator:
         return held
 
     def retain(self, slots: SlotMap) -> None:
-        for array in (slots.physical, *slots.tail):
+        for array in slots.arrays:
             count = self._holders.get(id(array), 0)
             self._holders[id(array)] = count + 1
             if not count:
@@ -52,7 +52,7 @@ class PageAllocator:
 
     def release(self, slots: SlotMap) -> None:
         unheld = []
-        for array in (slots.physical, *slots.tail):
+        for array in slots.arrays:
             if count := self._holders.pop(id(array)) - 1:
                 self._holders[id(array)] = count
             else:

@@ -14,86 +14,97 @@ type Pages = Int[np.ndarray, " n"]
 
 def ranks(counts: Int[np.ndarray, " heads"], starts: Int[np.ndarray, " heads"]) -> Int[np.ndarray, " n"]:
     """`starts[h]`, `starts[h] + 1`, ... with `counts[h]` numbers for each head h in turn."""
-    shift = (starts - (np.cumsum(counts) - counts)).astype(np.int32)
-    return np.repeat(shift, counts) + np.arange(counts.sum(), dtype=np.int32)
+    numbers = np.repeat((starts - (np.cumsum(counts) - counts)).astype(starts.dtype), counts)
+    numbers += np.arange(len(numbers), dtype=starts.dtype)
+    return numbers
 
 
 @dataclass(frozen=True, eq=False)
 class SlotMap:
     """An immutable map that stores live entries only: every other entry is the sentinel.
 
-    Heads are numbered through all layers. Logical pages before `tail_start` may be evicted, head by head, and
-    are stored as flat arrays in order of head, then position. From there on every head holds every page, so
-    that part is a run of *columns*, each with one physical page a head. Reference counts are the caller's job.
+    Heads are numbered through all layers. A *column* is one logical page, with a physical page for every head.
+    The map is the `lead` columns, which are never evicted; then history, which is evicted head by head; then the
+    `tail` columns. History is stored as flat arrays, in order of head and then position.
     """
 
+    lead: tuple[Pages, ...]
     counts: Int[np.ndarray, " heads"]
     logical: Int[np.ndarray, " n"]
     physical: Pages
-    tail_start: int = 0
-    tail: tuple[Int[np.ndarray, " heads"], ...] = ()
+    tail_start: int
+    tail: tuple[Pages, ...]
 
     @classmethod
     def empty(cls, heads: int) -> Self:
-        return cls(np.zeros(heads, np.int32), np.zeros(0, np.int32), np.zeros(0, np.int32))
+        return cls((), np.zeros(heads, np.int32), np.zeros(0, np.int32), np.zeros(0, np.int32), 0, ())
 
     @cached_property
     def columns(self) -> int:
         """The logical length, in pages."""
         return self.tail_start + len(self.tail)
 
-    @property
-    def size(self) -> int:
-        return len(self.physical) + len(self.tail) * len(self.counts)
-
     @cached_property
     def evicted(self) -> int:
-        return self.tail_start * len(self.counts) - len(self.physical)
+        return (self.tail_start - len(self.lead)) * len(self.counts) - len(self.physical)
+
+    @property
+    def size(self) -> int:
+        return self.columns * len(self.counts) - self.evicted
+
+    @property
+    def arrays(self) -> tuple[Pages, ...]:
+        return (*self.lead, self.physical, *self.tail)
+
+    def lengths(self) -> Int[np.ndarray, " heads"]:
+        """How many live pages each head has."""
+        return self.counts + (len(self.lead) + len(self.tail))
 
     def heads(self) -> Int[np.ndarray, " n"]:
         return np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
 
     def pages(self) -> Pages:
-        return np.concatenate([self.physical, *self.tail])
+        return np.concatenate(self.arrays)
 
     def dense(self) -> Int[np.ndarray, "heads columns"]:
         """The whole map, with the sentinel written out."""
-        older = np.full((len(self.counts), self.tail_start), SENTINEL, np.int32)
-        older[self.heads(), self.logical] = self.physical
-        return np.column_stack([older, *self.tail])
+        history = np.full((len(self.counts), self.tail_start - len(self.lead)), SENTINEL, np.int32)
+        history[self.heads(), self.logical - len(self.lead)] = self.physical
+        return np.column_stack([*self.lead, history, *self.tail])
 
     def holders(self) -> Int[np.ndarray, " columns"]:
         """How many heads hold each logical page."""
-        older = np.bincount(self.logical, minlength=self.tail_start)
-        return np.pad(older, (0, len(self.tail)), constant_values=len(self.counts))
+        history = np.bincount(self.logical, minlength=self.tail_start)[len(self.lead) :]
+        return np.pad(history, (len(self.lead), len(self.tail)), constant_values=len(self.counts))
 
     def extend(self, columns: tuple[Pages, ...]) -> Self:
-        return type(self)(self.counts, self.logical, self.physical, self.tail_start, self.tail + columns)
+        return type(self)(self.lead, self.counts, self.logical, self.physical, self.tail_start, self.tail + columns)
 
     def cut(self, columns: int) -> Self:
         """The first `columns` logical pages. The cut must lie in the tail."""
         return replace(self, tail=self.tail[: columns - self.tail_start])
 
-    def fold(self, columns: int) -> Self:
-        """The same map, with the first `columns` logical pages open to eviction."""
-        moved = columns - self.tail_start
-        if moved <= 0:
+    def fold(self, start: int, end: int) -> Self:
+        """The same map, with the logical pages from `start` to `end` as history. A session keeps to one `start`."""
+        first, heads = max(start, self.tail_start), len(self.counts)
+        if end <= first:
             return self
-        counts = self.counts + moved
-        is_new = np.zeros(counts.sum(), bool)
-        is_new[np.cumsum(counts)[:, None] - np.arange(1, moved + 1)] = True
+        taken = first - self.tail_start, end - self.tail_start
+        counts = self.counts + (end - first)
+        is_new = np.repeat(np.tile([False, True], heads), np.column_stack([self.counts, counts - self.counts]).flat)
+        is_old = ~is_new
 
         def interleave(old: np.ndarray, new: np.ndarray) -> np.ndarray:
             merged = np.empty(len(is_new), np.int32)
-            merged[~is_new], merged[is_new] = old, new
+            merged[is_old], merged[is_new] = old, new
             return merged
 
-        logical = interleave(self.logical, np.tile(np.arange(self.tail_start, columns), len(counts)))
-        physical = interleave(self.physical, np.stack(self.tail[:moved], axis=1).reshape(-1))
-        return type(self)(counts, logical, physical, columns, self.tail[moved:])
+        logical = interleave(self.logical, np.tile(np.arange(first, end, dtype=np.int32), heads))
+        physical = interleave(self.physical, np.concatenate(self.tail[slice(*taken)]).reshape(-1, heads).T.reshape(-1))
+        return type(self)(self.lead + self.tail[: taken[0]], counts, logical, physical, end, self.tail[taken[1] :])
 
     def evict(self, dropped: Bool[np.ndarray, " n"]) -> Self:
-        """Equation 7: redirect the flagged entries to the sentinel. No other entry changes."""
+        """Equation 7: redirect the flagged entries of history to the sentinel. No other entry changes."""
         kept = np.flatnonzero(~dropped)
         counts = np.diff(np.searchsorted(kept, np.cumsum(self.counts)), prepend=0).astype(np.int32)
-        return replace(self, counts=counts, logical=self.logical[kept], physical=self.physical[kept])
+        return replace(self, counts=counts, logical=self.logical.take(kept), physical=self.physical.take(kept))

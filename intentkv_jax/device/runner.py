@@ -24,6 +24,11 @@ GROWTH_COLUMNS = 32
 INSTALL_COLUMNS = 512
 
 
+def _columns(first: Int[np.ndarray, " heads"], count: int) -> Int[np.ndarray, " n"]:
+    """The table entries of `count` columns, one after another."""
+    return first if count == 1 else (first[None] + np.arange(count, dtype=np.int32)[:, None]).reshape(-1)
+
+
 class Runner:
     def __init__(self, decoder: Decoder, policy: Policy, limits: Limits, backend: Backend, programs: Programs) -> None:
         self._decoder, self._limits, self._programs = decoder, limits, programs
@@ -51,10 +56,10 @@ class Runner:
         for source, target in step.copies:
             self.cache = self._programs["copy"](self.cache, source, target)
         for seat, slots in step.installs:
-            self._evicted[seat] = slots.tail_start - slots.counts
+            self._evicted[seat] = slots.columns - slots.lengths()
             self._update(self._programs["install"], INSTALL_COLUMNS, self._entries(seat, slots), slots.pages())
         if step.growth:
-            entries = [self._tail_entries(seat, slots, len(slots.tail), len(new)) for seat, slots, new in step.growth]
+            entries = [_columns(self._offsets(seat) + slots.lengths(), len(new)) for seat, slots, new in step.growth]
             pages = [column for growth in step.growth for column in growth.columns]
             self._update(self._programs["grow"], GROWTH_COLUMNS, np.concatenate(entries), np.concatenate(pages))
         if not step.chunks:
@@ -100,12 +105,10 @@ class Runner:
 
     def _entries(self, seat: int, slots: SlotMap) -> Int[np.ndarray, " n"]:
         """The table entry of each of `slots.pages()`."""
-        older = ranks(slots.counts, self._offsets(seat))
-        return np.concatenate([older, self._tail_entries(seat, slots, 0, len(slots.tail))])
-
-    def _tail_entries(self, seat: int, slots: SlotMap, first: int, count: int) -> Int[np.ndarray, " n"]:
-        columns = np.arange(first, first + count, dtype=np.int32)
-        return ((self._offsets(seat) + slots.counts)[None] + columns[:, None]).reshape(-1)
+        lead = self._offsets(seat)
+        history = lead + len(slots.lead)
+        tail = _columns(history + slots.counts, len(slots.tail))
+        return np.concatenate([_columns(lead, len(slots.lead)), ranks(slots.counts, history), tail])
 
     def _update(
         self, program: Callable[..., PagedCache], columns: int, entries: Int[np.ndarray, " n"], pages: Pages

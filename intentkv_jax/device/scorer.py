@@ -84,16 +84,14 @@ class Scorer:
     def start(self, cache: PagedCache, prune: Prune) -> Callable[[], Float[np.ndarray, " n"]]:
         """Begin scoring. The result waits for the device, and gives one score a candidate."""
         limits, per_block, history = self._limits, self._per_block, prune.boundary.history
-        slots = prune.slots.fold(prune.slots.columns) if self._policy.reads_input else prune.slots
-        listed = slots.logical >= history.start
-        counts = slots.counts - history.start
-        blocks = (-(-counts // per_block))[limits.placement]
+        slots = prune.slots.fold(history.start, prune.slots.columns) if self._policy.reads_input else prune.slots
+        blocks = (-(-slots.counts // per_block))[limits.placement]
         ends = np.cumsum(blocks, axis=1)
         size = fit(self._sizes, limits.devices * ends.max())
         first_block = ends - blocks + np.arange(0, size, size // limits.devices)[:, None]
-        at = ranks(counts, self._split.by_head(first_block.reshape(-1)) * per_block)
+        at = ranks(slots.counts, self._split.by_head(first_block.reshape(-1)) * per_block)
         pages, logical = (np.full((size, per_block), pad, np.int32) for pad in (SENTINEL, limits.max_columns))
-        pages.reshape(-1)[at], logical.reshape(-1)[at] = slots.physical[listed], slots.logical[listed]
+        pages.reshape(-1)[at], logical.reshape(-1)[at] = slots.physical, slots.logical
         # Padding is spread over the heads, so that sums by head do not pile up on one address.
         head = np.arange(size, dtype=np.int32) % limits.heads
         head[ranks(blocks.reshape(-1), first_block.reshape(-1))] = np.repeat(limits.placement, blocks.reshape(-1))
@@ -106,5 +104,5 @@ class Scorer:
         scores = self._programs["score", size](cache, self._params, (pages, logical, head), statistic, place)
         scores.copy_to_host_async()
         if self._policy.reads_input:
-            at = at[slots.logical[listed] < history.end]
-        return lambda: np.asarray(scores).reshape(-1)[at]
+            at = at[slots.logical < history.end]
+        return lambda: np.asarray(scores).reshape(-1).take(at)

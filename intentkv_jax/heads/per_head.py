@@ -36,14 +36,16 @@ def residual(params: Params, inputs: Float[Array, "rows layers hidden"]) -> Floa
     """A linear function of the head's own layer's input, plus a small MLP over the inputs of all layers."""
     rows, layers, hidden = inputs.shape
 
-    def product(subscripts: str, x: Array, name: str) -> Array:
-        weights = params[name].astype(x.dtype)
+    def product(subscripts: str, x: Array, weights: Array) -> Array:
+        weights = weights.astype(x.dtype)
         return jnp.einsum(subscripts, x, weights, precision="highest", preferred_element_type=jnp.float32)
 
+    # One product for each layer. As a single one, the trunk's would be too long and thin to spread over a GPU.
+    weights = jnp.concatenate([params["linear"], params["trunk"].reshape(layers, hidden, WIDTH)], axis=2)
+    own, trunk = jnp.split(product("rlh,lhk->rlk", inputs, weights), [params["linear"].shape[2]], axis=2)
     # Scaling here, and not in the initialiser, lets one learning rate suit every model's width.
-    own = product("rlh,lhk->rlk", inputs, "linear").reshape(rows, -1) * hidden**-0.5
-    trunk = product("ri,iw->rw", inputs.reshape(rows, -1), "trunk") * (layers * hidden) ** -0.5
-    shared = product("rw,wh->rh", jax.nn.gelu(trunk + params["trunk_bias"][None]), "readout") * WIDTH**-0.5
+    own, trunk = own.reshape(rows, -1) * hidden**-0.5, trunk.sum(axis=1) * (layers * hidden) ** -0.5
+    shared = product("rw,wh->rh", jax.nn.gelu(trunk + params["trunk_bias"][None]), params["readout"]) * WIDTH**-0.5
     return own + shared + params["bias"][None]
 
 

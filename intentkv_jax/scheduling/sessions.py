@@ -30,7 +30,7 @@ class Hit(NamedTuple):
 
 
 class Prune(NamedTuple):
-    """A prune point that waits for scores: one for each entry of `slots.logical` within its history."""
+    """A prune point that waits for scores: one for each entry of `slots.logical`."""
 
     seat: Seat
     slots: SlotMap
@@ -112,7 +112,7 @@ class Sessions:
         if statistic and boundary.turn and seat.tally.sums:
             value = statistic.update(value, seat.tally.sums[-1][1], boundary.turn)
         if max(history.end - history.start - history.least, 0) * self._limits.heads > seat.slots.evicted:
-            return Prune(seat, seat.slots.fold(history.end), boundary, value)
+            return Prune(seat, seat.slots.fold(history.start, history.end), boundary, value)
         self._advance(seat, value)
         return None
 
@@ -120,10 +120,7 @@ class Sessions:
         """Evict down to the budget, and pass the prune point. Returns how many pages went."""
         seat, slots, history = prune.seat, prune.slots, prune.boundary.history
         if count := history.to_drop(scores, self._limits.heads):
-            candidate = slots.logical >= history.start
-            dropped = np.zeros(len(candidate), bool)
-            dropped[candidate] = select(scores, slots.logical[candidate], count)
-            self._exchange(seat, slots.evict(dropped))
+            self._exchange(seat, slots.evict(select(scores, slots.logical, count)))
         self._advance(seat, prune.value)
         if count:
             self._supersede(seat)

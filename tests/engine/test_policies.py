@@ -25,8 +25,7 @@ class Run:
         self.scores, prune = {}, Sessions.prune
 
         def watch(sessions, request, scores):
-            listed = request.slots.logical >= request.boundary.history.start
-            self.scores[request.seat.position] = request.slots.heads()[listed], request.slots.logical[listed], scores
+            self.scores[request.seat.position] = request.slots.heads(), request.slots.logical, scores
             return prune(sessions, request, scores)
 
         monkeypatch.setattr(Sessions, "prune", watch)

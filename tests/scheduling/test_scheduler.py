@@ -75,8 +75,8 @@ class Simulation:
             for head, pages in enumerate(slots.dense()):
                 self.table[seat, head, : np.count_nonzero(pages)] = pages[pages != 0]
         for seat, slots, columns in step.growth:
-            for index, pages in enumerate(columns, len(slots.tail)):
-                self.table[seat, np.arange(HEADS), slots.counts + index], self.pool[pages] = pages, 0
+            for index, pages in enumerate(columns):
+                self.table[seat, np.arange(HEADS), slots.lengths() + index], self.pool[pages] = pages, 0
         for chunk in step.chunks:
             self.run(chunk)
         self.record()
@@ -101,7 +101,7 @@ class Simulation:
         sessions, prunes, self.prunes = self.scheduler.sessions, self.prunes, []
         for prune in prunes:
             if prune.seat.active:
-                heads = prune.slots.heads()[prune.slots.logical >= prune.boundary.history.start]
+                heads = prune.slots.heads()
                 sessions.prune(prune, self.rng.random(len(heads)) + self.favour * (heads == 0))
         for seat, _, end, input_start, samples in self.chunks:
             sequence = seat.sequence
