@@ -5,6 +5,8 @@ import logging
 import shutil
 from pathlib import Path
 
+from tqdm import tqdm
+
 from intentkv_jax.cache.prefix import Tokens
 from intentkv_jax.chat import Chat
 from intentkv_jax.errors import ModelError
@@ -66,7 +68,7 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
 
     length = min(MAX_TOKENS, decoder.config.context_length)
     observer, sessions = Observer(decoder, length, backend), []
-    for seed in range(SESSIONS):
+    for seed in tqdm(range(SESSIONS), "Fitting the head", unit="session", leave=False, disable=None):
         tokens = study_tokens(chat, seed)[:length]
         if turns := find_layout(tokens, chat.markers).turns:
             tokens = tokens[: turns[-1].start]
