@@ -33,7 +33,7 @@ def main() -> None:
         for traces in args.traces:
             sessions = islice(read_traces(traces), args.sessions)
             prompts = [render(engine.chat, session, engine.limits.max_model_len - 1).tokens for session in sessions]
-            pages = np.mean([engine.probe(prompt).result().pages for prompt in prompts], axis=0)
+            pages = np.mean([engine.probe(prompt).result().pages_per_head for prompt in prompts], axis=0)
             history = pages - pages.mean() + args.budget // engine.limits.page_size
             figures = {"model's order": waste(plain, history), "balanced": waste(better, history)}
             print(json.dumps({"traces": traces, **figures, "history": history.round(1).tolist()}), flush=True)

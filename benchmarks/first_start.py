@@ -16,7 +16,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
     shape = parser.parse_args().shape
-    decoder, chat = jax.block_until_ready(random_decoder(shape, 1)), shape_chat(shape)
+    decoder, chat = jax.block_until_ready(random_decoder(shape)), shape_chat(shape)
     start = time.perf_counter()
     head = fit_on_generated_sessions(decoder, chat, Backend.choose())
     print(json.dumps({"seconds": time.perf_counter() - start, "head": repr(head)}))

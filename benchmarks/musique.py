@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import string
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,17 +13,16 @@ from pathlib import Path
 from typing import Any
 
 from intentkv_jax import Engine
-from intentkv_jax.errors import IntentKVError
+from intentkv_jax.console.command import positive, run_command
+from intentkv_jax.console.files import check_outputs
+from intentkv_jax.console.progress import progress
 from intentkv_jax.settings import Settings
 from serve.evaluate import Contenders, add_comparison_flags, contenders
 from serve.figures import format_size
 from serve.options import load_engine
-from train.command import positive
 from train.evaluation.errors import EvaluationError
 from train.evaluation.intervals import estimate
 from train.evaluation.report import Row, heading, label, table, write_json
-from train.files import check_outputs
-from train.progress import progress
 
 FILE = "musique_train.json"
 PASSAGES_A_TURN = 4
@@ -123,7 +123,7 @@ def compare(
                 yield answer_all(engine, questions, heading(settings, budget))
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     full, others = contenders(args)
     check_outputs([args.data / FILE], {"--json": args.json})
     questions = read_questions(args.data / FILE)[: args.questions]
@@ -140,18 +140,16 @@ def run(args: argparse.Namespace) -> None:
         if args.json:
             write_json(args.json, rows)
     print(table(rows, COLUMNS, intervals=("f1", "f1_gain")))
+    return 0
 
 
-def main(argv: Sequence[str] | None = None) -> None:
+def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True, help=f"the folder that holds {FILE}")
     parser.add_argument("--questions", type=positive, metavar="N", help="use the first N questions (default: all)")
     add_comparison_flags(parser)
-    try:
-        run(parser.parse_args(argv))
-    except (IntentKVError, OSError) as error:
-        parser.exit(1, f"{error}\n")
+    return run_command("benchmarks.musique", run, parser.parse_args(argv))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

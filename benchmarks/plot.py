@@ -22,7 +22,9 @@ def write_plot(path: Path, results: dict[str, list[dict]]) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     if results.get("research") and results.get("ceilings"):
         device, full, *_ = results["ceilings"]
-        axes.axvline(full["turns_per_second"], color="black", linestyle="--", label="computed limit of any\n16-bit full cache")
+        axes.axvline(
+            full["turns_per_second"], color="black", linestyle="--", label="computed limit of any\n16-bit full cache"
+        )
         axes.legend(loc="lower right", frameon=False)
         axes.set_title(f"Research agents: Qwen3-8B's shape, random weights, one {device['device']}", fontsize=10)
     canvas.savefig(path, dpi=120)

@@ -1,7 +1,7 @@
 """An engine of Qwen3-8B's shape with random weights."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.shapes import QWEN3_SAMPLING, SHAPES, shape_chat
 from intentkv_jax import Engine, Settings
+from intentkv_jax.balance import balance
 from intentkv_jax.chat import Chat
 from intentkv_jax.device.sizing import choose_dtype, claim_gpu_memory
 from intentkv_jax.heads.head import Head, initial_params
@@ -31,8 +32,7 @@ class Uneven(IntentKV):
         return newness / share[candidates.head, None] + 1e-6 * jnp.minimum(super().score(candidates), 0)
 
 
-@cache
-def random_decoder(shape: str, devices: int) -> Decoder:
+def random_decoder(shape: str, devices: int = 1) -> Decoder:
     claim_gpu_memory()
     return Decoder.random(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"), devices=devices)
 
@@ -45,11 +45,12 @@ def random_engine(shape: str, policy: str, chat: Chat | None = None, **settings:
         own = learned[policy](Head(policy, shape, "", initial_params(policy, decoder.config)))
     else:
         settings["policy"] = policy
-    return Engine(
-        decoder,
-        chat or shape_chat(shape),
-        Settings(**settings),
-        name=f"{shape} (random weights)",
-        generation_config=QWEN3_SAMPLING,
-        policy=own,
-    )
+    about = {
+        "chat": chat or shape_chat(shape),
+        "name": f"{shape} (random weights)",
+        "generation_config": QWEN3_SAMPLING,
+    }
+    start, chosen = partial(Engine, policy=own, **about), Settings(**settings)
+    if chosen.tensor_parallel_size > 1:
+        decoder, _ = balance(decoder, chosen, start)
+    return start(decoder, settings=chosen)

@@ -1,13 +1,15 @@
 """Deals the heads to the devices so that their pools fill evenly."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from jaxtyping import Float
 
-from intentkv_jax.heads.default import study_tokens
+from intentkv_jax.generated_sessions import study_messages
 from intentkv_jax.model import Decoder, Split
+from intentkv_jax.policies import Policy
 from intentkv_jax.settings import Settings
 
 if TYPE_CHECKING:
@@ -18,18 +20,25 @@ TOLERATED = 0.01
 """Less waste than this is not worth moving weights for."""
 
 
-def trial_settings(settings: Settings, decoder: Decoder) -> Settings:
-    """An engine just large enough for `measure_load`, so that it compiles little."""
+def balance(decoder: Decoder, settings: Settings, start: Callable[..., "Engine"]) -> tuple[Decoder, Policy]:
+    """Try the policy in an engine from `start`, one just large enough, and deal the heads by what it keeps."""
     length = min(TOKENS, settings.max_model_len or decoder.config.context_length)
     step = min(settings.max_step_tokens or 256, 256)
-    return replace(settings, max_model_len=length, max_sequences=1, max_step_tokens=step, kv_memory=None)
+    small = replace(settings, max_model_len=length, max_sequences=1, max_step_tokens=step, kv_memory=None)
+    with start(decoder, settings=small) as trial:
+        if trial.policy.one_kept_set or trial.chat.markers is None:
+            return decoder, trial.policy
+        load = measure_load(trial)
+    return decoder.with_heads_as(balanced(decoder.split, load)), trial.policy
 
 
 def measure_load(engine: "Engine") -> Float[np.ndarray, " heads"]:
     """How many pages the engine's policy leaves each head, on generated sessions."""
     length = engine.limits.max_model_len - 1
-    prompts = (study_tokens(engine.chat, seed)[:length] for seed in range(SESSIONS))
-    return np.mean([engine.probe(prompt, kv_budget=max(length // 4, 1)).result().pages for prompt in prompts], axis=0)
+    prompts = (engine.encode(study_messages(seed))[:length] for seed in range(SESSIONS))
+    return np.mean(
+        [engine.probe(prompt, kv_budget=max(length // 4, 1)).result().pages_per_head for prompt in prompts], axis=0
+    )
 
 
 def waste(split: Split, load: Float[np.ndarray, " heads"]) -> float:

@@ -69,7 +69,7 @@ class Core:
         for seat in step.admitted:
             if seat.active:
                 self._sampler.admit(seat, self.generations[seat.sequence].sampling)
-        outputs = self.runner.run(step, self._sampler.history.last_tokens)
+        outputs = self.runner.run(step, self._sampler.state.last_tokens)
         self._count(step.chunks)
         self._record()
         # Sampling waits until here because a grammar's mask depends on the token that was just recorded.
@@ -105,8 +105,7 @@ class Core:
                 self.stats.evicted_pages += sessions.prune(prune, scores())
         if flight is None:
             return
-        if any(generation.tap for generation in self.generations.values()):
-            self._record_taps(flight)
+        self._record_taps(flight)
         if flight.drawn:
             self._record_tokens(flight.sampled, flight.drawn)
         else:
@@ -130,10 +129,10 @@ class Core:
     def _record_taps(self, flight: _InFlight) -> None:
         at = 0
         for chunk in flight.chunks:
-            rows = slice(at, at := at + chunk.end - chunk.start)
-            generation = self.generations.get(chunk.seat.sequence)
+            generation, end = self.generations.get(chunk.seat.sequence), at + chunk.end - chunk.start
             if generation and generation.tap:
-                generation.tap.read(chunk, np.asarray(flight.outputs.hidden)[rows])
+                generation.tap.read(chunk, np.asarray(flight.outputs.hidden)[at:end])
+            at = end
 
     def _record_tokens(self, sequences: list[Sequence], drawn: Drawn) -> None:
         tokens, logprobs = np.asarray(drawn.tokens).tolist(), jax.device_get(drawn.logprobs)

@@ -11,20 +11,22 @@ from typing import Any, Self
 
 import jax
 import numpy as np
+from jaxtyping import Array, ArrayLike, Float
 
-from intentkv_jax.balance import balanced, measure_load, trial_settings
-from intentkv_jax.cache.prefix import Tokens, chain
+from intentkv_jax.balance import balance
+from intentkv_jax.cache.prefix import chain
 from intentkv_jax.chat import Chat
 from intentkv_jax.client import Client, Prompt, as_request
 from intentkv_jax.core import Core
 from intentkv_jax.device import sizing
 from intentkv_jax.device.programs import enable_compile_cache
-from intentkv_jax.errors import RequestError, SettingsError
+from intentkv_jax.errors import EngineStoppedError, RequestError, SettingsError
 from intentkv_jax.generation import Generation
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
 from intentkv_jax.model.split import WHOLE
 from intentkv_jax.policies import Policy
-from intentkv_jax.policies.choice import choose_policy
+from intentkv_jax.policies.statistics import AttentionReceived
+from intentkv_jax.policy_choice import choose_policy
 from intentkv_jax.probe import Probe, Tap
 from intentkv_jax.reply import Delta, Reply
 from intentkv_jax.request import Request
@@ -32,7 +34,7 @@ from intentkv_jax.sampling import Sampling
 from intentkv_jax.scheduling.sequence import Sequence
 from intentkv_jax.settings import Budget, Settings
 from intentkv_jax.stats import Stats
-from intentkv_jax.turns import find_layout
+from intentkv_jax.turns import Tokens, find_layout
 from intentkv_jax.worker import Worker
 from pallas_kernels import Backend
 
@@ -63,6 +65,8 @@ class Engine(Client):
             raise SettingsError("Pallas's GPU interpreter runs on one device only. Choose other kernels.")
         self.name, self.chat, self.config = name, chat, decoder.config
         self.policy = policy or choose_policy(settings, decoder, chat, backend)
+        if isinstance(self.policy.statistic, AttentionReceived) and not self.policy.one_kept_set:
+            raise SettingsError("A policy that uses AttentionReceived must have, and declare, one_kept_set.")
         self._check_budget(settings.budget, SettingsError)
         self.sampling = Sampling.of_model(generation_config)
         self.limits = limits = sizing.choose_limits(settings, decoder.split, decoder.dtype)
@@ -80,8 +84,9 @@ class Engine(Client):
         self.kernels = backend.describe(core.runner.cache.pool)
         """The implementation that runs each operation."""
         ends = decoder.replace(layers=())
-        self.logits = partial(decoder.split.jit(Decoder.logits, (ends.specs, WHOLE)), ends)
-        """Float32 logits for the hidden states of a `Probe`."""
+        self._logits: Callable[..., Array] | None = partial(
+            decoder.split.jit(Decoder.logits, (ends.specs, WHOLE)), ends
+        )
         self._stats, self._worker = core.stats, Worker(core)
         self.stopped = self._worker.stopped
         """A future that is done once the engine takes no more requests. Its result is the error, if a step failed."""
@@ -103,10 +108,7 @@ class Engine(Client):
         chat, generation_config = Chat.from_folder(folder), read_generation_config(folder)
         decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype), settings.tensor_parallel_size)
         if settings.tensor_parallel_size > 1:
-            with cls(decoder, chat, trial_settings(settings, decoder), name=str(model), policy=policy) as trial:
-                policy = trial.policy
-                split = decoder.split if policy.one_kept_set else balanced(decoder.split, measure_load(trial))
-            decoder = decoder.with_heads_as(split)
+            decoder, policy = balance(decoder, settings, partial(cls, chat=chat, name=str(model), policy=policy))
         engine = cls(decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy)
         engine._announce()
         return engine
@@ -139,6 +141,12 @@ class Engine(Client):
         self._worker.submit(generation)
         return generation.tap.follow(generation.future)
 
+    def logits(self, hidden: Float[ArrayLike, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+        """Float32 logits for the hidden states of a `Probe`. Each new count of tokens compiles."""
+        if self._logits is None:
+            raise EngineStoppedError("The engine is closed.")
+        return self._logits(hidden)
+
     def warm_up(self) -> None:
         """Compile every program now. Otherwise each is compiled when it is first needed."""
         self._worker.call(lambda core: core.programs.compile())
@@ -149,6 +157,7 @@ class Engine(Client):
     def close(self) -> None:
         """Fail the requests that are under way, and free the pool and the weights."""
         self._close()
+        self._logits = None
 
     def __enter__(self) -> Self:
         return self

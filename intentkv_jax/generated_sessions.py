@@ -6,18 +6,7 @@ import string
 from dataclasses import dataclass
 from typing import Any
 
-type Message = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Session:
-    id: str
-    tools: list[dict[str, Any]]
-    messages: list[Message]
-
-    def prompts(self) -> list[list[Message]]:
-        """The history before each assistant turn."""
-        return [self.messages[:at] for at, message in enumerate(self.messages) if message["role"] == "assistant"]
+from intentkv_jax.session import Message, Session
 
 
 @dataclass(frozen=True)
@@ -136,3 +125,8 @@ def _tool(name: str, description: str, argument: str) -> dict[str, Any]:
         "type": "function",
         "function": {"name": name, "description": description, "parameters": parameters},
     }
+
+
+def study_messages(seed: int) -> list[Message]:
+    """A session to learn about a model from. Without the tools' schemas, its tokens go to history."""
+    return generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6).messages

@@ -17,9 +17,13 @@ class Probe:
     """The final hidden states, from the position asked for to the prompt's end. `Engine.logits` takes them."""
     holders: Int[np.ndarray, " logical_pages"]
     """How many heads hold each logical page at the prompt's end."""
-    pages: Int[np.ndarray, " heads"]
-    """How many pages each head holds there."""
+    pages_per_head: Int[np.ndarray, " heads"]
     usage: Usage
+
+
+def live_rows(holders: Int[np.ndarray, " logical_pages"], length: int, page_size: int, heads: int) -> float:
+    """The mean over heads, for a prompt of `length` tokens. The last page may be part full."""
+    return float(np.repeat(holders, page_size)[:length].sum()) / heads
 
 
 @dataclass(eq=False)

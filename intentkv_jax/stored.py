@@ -18,8 +18,8 @@ import jax
 import numpy as np
 
 from intentkv_jax.errors import ModelError
+from intentkv_jax.folders import WEIGHTS
 
-WEIGHTS = "weights"
 GROUP_BYTES = 2**30
 """How much is restored at once: enough to read in parallel, and little beside a large model."""
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Int
 
+type Tokens = Int[np.ndarray, " n"]
+
 
 @dataclass(frozen=True)
 class Markers:
@@ -36,7 +38,7 @@ class Layout:
     turns: tuple[Turn, ...] = ()
 
 
-def find_layout(tokens: Int[np.ndarray, " n"], markers: Markers | None) -> Layout:
+def find_layout(tokens: Tokens, markers: Markers | None) -> Layout:
     if markers is None:
         return Layout()
     starts = np.flatnonzero(tokens == markers.assistant[0])

@@ -1,1 +1,1 @@
-"""The `intentkv` command and the batch runner."""
+"""The `intentkv` command: the batch runner, the HTTP server, and the parser and reply builder that they share."""

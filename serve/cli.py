@@ -2,12 +2,21 @@
 
 from collections.abc import Sequence
 
+from intentkv_jax.console.command import Parser, run_command
 from serve import convert, demo, evaluate, inspect
 from serve.batch import command as batch
 from serve.http import command as http
-from train.command import Parser, run_command
+from train import residual
 
-COMMANDS = {"batch": batch, "serve": http, "convert": convert, "demo": demo, "eval": evaluate, "inspect": inspect}
+COMMANDS = {
+    "batch": batch,
+    "serve": http,
+    "convert": convert,
+    "demo": demo,
+    "train": residual,
+    "eval": evaluate,
+    "inspect": inspect,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

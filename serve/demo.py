@@ -8,15 +8,16 @@ from itertools import takewhile
 from operator import eq
 from typing import TYPE_CHECKING
 
-from intentkv_jax.generated_sessions import Session, generate_session
+from intentkv_jax.console.command import MODEL_HELP
+from intentkv_jax.console.progress import progress
+from intentkv_jax.generated_sessions import generate_session
 from intentkv_jax.reply import Reply
 from intentkv_jax.request import Request
+from intentkv_jax.session import Session
 from intentkv_jax.settings import Settings
 from intentkv_jax.stats import Stats
 from serve.figures import figures, format_size, ratio
 from serve.options import load_engine
-from train.command import MODEL_HELP
-from train.progress import progress
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

@@ -7,15 +7,15 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from intentkv_jax.console.command import positive
+from intentkv_jax.console.files import check_outputs
+from intentkv_jax.console.progress import progress
 from intentkv_jax.errors import SettingsError
 from intentkv_jax.settings import ABLATIONS, POLICIES, Budget, Settings
 from serve.figures import format_size
 from serve.options import add_engine_flags, load_engine, parse_budget, settings_from
-from train.command import positive
 from train.evaluation.errors import EvaluationError
 from train.evaluation.report import Row, heading, label, table, write_json
-from train.files import check_outputs
-from train.progress import progress
 
 if TYPE_CHECKING:
     from train.traces import Session
@@ -126,7 +126,7 @@ def _rows(args: argparse.Namespace, recorded: Sequence["Session"], full: Setting
     # These import jax, which --help and a refused command should not wait for.
     from train.evaluation.measure import measure, render_sessions
     from train.evaluation.reference import Reference, reference_key
-    from train.evaluation.tally import summarise
+    from train.evaluation.sums import summarise
 
     with load_engine(args.model, full) as engine:
         sessions = render_sessions(engine, recorded)

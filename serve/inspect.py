@@ -3,11 +3,11 @@
 import argparse
 from pathlib import Path
 
+from intentkv_jax.console.files import check_outputs, replacing
+from intentkv_jax.console.progress import progress
 from intentkv_jax.errors import SettingsError
-from intentkv_jax.generated_sessions import Session
+from intentkv_jax.session import Session
 from serve.options import add_engine_flags, load_engine, settings_from
-from train.files import check_outputs, replacing
-from train.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,8 @@ from dataclasses import asdict, fields
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
+from intentkv_jax.console.command import MODEL_HELP
 from intentkv_jax.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Budget, Settings
-from train.command import MODEL_HELP
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

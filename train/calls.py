@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from intentkv_jax.chat.encoder import Tokens
 from intentkv_jax.chat.tags import CALL, END_CALL
+from intentkv_jax.turns import Tokens
 
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
 _CALL = re.compile(

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from intentkv_jax.chat import Chat
+from intentkv_jax.probe import live_rows
 from train.traces import Rendered
 
 if TYPE_CHECKING:
@@ -44,19 +45,17 @@ def probe_turns(engine: "Engine", session: Rendered) -> Iterator[Holders]:
 
 
 def build_page(setup: Setup, chat: Chat, session: Rendered, holders: Iterable[Holders]) -> str:
+    def live(held: Holders, length: int) -> float:
+        return round(live_rows(held, length, setup.page_size, setup.heads), 1)
+
     turns = [
-        {"start": start, "end": end, "live": _live_rows(held, start, setup), "holders": held.tolist()}
+        {"start": start, "end": end, "live": live(held, start), "holders": held.tolist()}
         for (start, end), held in zip(session.replies, holders, strict=True)
     ]
     data = vars(setup) | {"id": session.id, "turns": turns, "pieces": _pieces(chat, session, setup.page_size)}
     # With no "<" in it, no message can close the script element that holds the data.
     inert = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return (files("train") / "inspection.html").read_text(encoding="utf-8").replace("{{data}}", inert)
-
-
-def _live_rows(holders: Holders, length: int, setup: Setup) -> float:
-    """The mean over heads. The last page may be part full."""
-    return round(float(np.repeat(holders, setup.page_size)[:length].sum()) / setup.heads, 1)
 
 
 def _pieces(chat: Chat, session: Rendered, page_size: int) -> list[tuple[int, str]]:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
+from intentkv_jax.console.command import MODEL_HELP, Parser, positive, run_command
 from intentkv_jax.settings import ABLATIONS, DTYPES, Settings
-from train.command import MODEL_HELP, Parser, positive, run_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from intentkv_jax.chat import Chat
+from intentkv_jax.console.progress import progress
 from intentkv_jax.device import sizing
 from intentkv_jax.device.programs import enable_compile_cache
 from intentkv_jax.heads.examples import ROWS, Examples, make_examples
@@ -20,7 +21,6 @@ from intentkv_jax.heads.observer import Observer
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config
 from pallas_kernels import Backend
 from train.paper_recipe import PaperRecipe, Turns, make_turns
-from train.progress import progress
 from train.replicas import spread
 from train.traces import Rendered, Session, read_traces, render, trace_files
 from train.workspace import Stored, TrainingError, Workspace, check_output

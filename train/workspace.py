@@ -13,11 +13,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from intentkv_jax.console.files import OutputError, replacing, writing
 from intentkv_jax.errors import IntentKVError, ModelError
 from intentkv_jax.heads.fit import Progress
 from intentkv_jax.heads.head import HEAD, Head, save_head
 from intentkv_jax.stored import Format, new_folder, read_arrays, read_json
-from train.files import OutputError, replacing, writing
 
 WORK, RUN = "unfinished", "run.json"
 EPOCH = Format("epoch.json", version=1, remedy="train into another folder")

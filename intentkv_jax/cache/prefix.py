@@ -13,16 +13,14 @@ from enum import IntEnum
 from operator import attrgetter
 
 import numpy as np
-from jaxtyping import Int
 
 from intentkv_jax.cache.allocator import PageAllocator
 from intentkv_jax.cache.slot_map import SlotMap
 from intentkv_jax.policies.statistics import Tally
+from intentkv_jax.turns import Tokens
 
 HOST_BYTES = 2**31
 """Snapshots are dropped when their bookkeeping on the host passes this size."""
-
-type Tokens = Int[np.ndarray, " n"]
 
 
 def chain(*parts: bytes) -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from intentkv_jax.chat.encoder import Encoder, Tokens
+from intentkv_jax.chat.encoder import Encoder
 from intentkv_jax.chat.grammar import Grammar, GrammarCompiler
 from intentkv_jax.chat.loading import load_tokenizer
 from intentkv_jax.chat.markers import find_markers
@@ -19,6 +19,7 @@ from intentkv_jax.chat.values import Copier, refuse
 from intentkv_jax.chat.vocabulary import Vocabulary
 from intentkv_jax.errors import ModelError
 from intentkv_jax.request import Request
+from intentkv_jax.turns import Tokens
 
 # Enough tokens to hold a think tag and its line breaks, even at one byte each.
 _PROMPT_TAIL = 16

@@ -6,11 +6,9 @@ from collections import OrderedDict
 from itertools import pairwise
 
 import numpy as np
-from jaxtyping import Int32
 
 from intentkv_jax.chat.vocabulary import Vocabulary
-
-type Tokens = Int32[np.ndarray, " n"]
+from intentkv_jax.turns import Tokens
 
 CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 300  # The key, the array's header and the dictionary's slot.

@@ -1,5 +1,6 @@
 """Finding strings in text that arrives in pieces."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterable
 
@@ -9,16 +10,22 @@ class Scanner:
 
     def __init__(self, targets: Iterable[str]) -> None:
         self._targets = tuple(sorted(targets))
-        self._first_characters = {target[0] for target in self._targets}
+        self._first_character = re.compile(
+            "|".join(sorted({re.escape(target[0]) for target in self._targets})) or "(?!)"
+        )
         self._held = ""
 
     def feed(self, text: str) -> tuple[str, str, str]:
         """Like `str.partition`, at the target that ends first: (released text, target or "", the rest)."""
-        if not self._held and self._first_characters.isdisjoint(text):
-            return text, "", ""
-        start, first_end = 0, len(self._held) + 1
+        start, end = 0, len(self._held)
         text = self._held + text
-        for end in range(first_end, len(text) + 1):
+        while end < len(text):
+            if start == end:
+                if not (opening := self._first_character.search(text, end)):
+                    start = len(text)
+                    break
+                start = end = opening.start()
+            end += 1
             while start < end and not self._begins_target(text[start:end]):
                 start += 1
             if text.endswith(self._targets, start, end):

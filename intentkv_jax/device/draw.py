@@ -28,7 +28,7 @@ class Reach(IntEnum):
     """Some rows have a larger top-k, or a top-p without one."""
 
 
-class History(NamedTuple):
+class SamplerState(NamedTuple):
     last_tokens: Int[Array, " seats"]
     counts: UInt[Array, "seats vocab"]
     """Twice the times that a token is in the reply, plus one if it is in the prompt."""
@@ -74,15 +74,15 @@ def _noise(seed: Int[Array, " 2"], position: Int[Array, ""], ids: Int[Array, " n
 
 
 def draw(
-    history: History, logits: Float[Array, "rows vocab"], rows: Rows, known: int, reach: Reach
-) -> tuple[History, Int[Array, " rows"]]:
+    state: SamplerState, logits: Float[Array, "rows vocab"], rows: Rows, known: int, reach: Reach
+) -> tuple[SamplerState, Int[Array, " rows"]]:
     """One token a row, or -1 where the logits are not numbers. Ids from `known` on are padding."""
     seat, position, top_k = rows.integers[:3]
     temperature, top_p, min_p, repetition, presence, frequency = rows.reals[..., None]
     ids = jnp.broadcast_to(jnp.arange(logits.shape[1])[None], logits.shape)
     broken = ~jnp.isfinite(logits[:, 0])
 
-    counts = history.counts[seat]
+    counts = state.counts[seat]
     logits = jnp.where(counts > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
     logits -= presence * (counts > 1) + frequency * (counts >> 1)
     bits = (rows.allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
@@ -99,11 +99,11 @@ def draw(
     noise = jnp.where(temperature > 0, jax.vmap(_noise)(rows.integers[3:].T, position, ids), 0)
     choice = jnp.where(logits >= floor, logits + noise, -jnp.inf).argmax(axis=1)
     tokens = jnp.take_along_axis(ids, choice[:, None], axis=1)[:, 0]
-    history = History(
-        history.last_tokens.at[seat].set(tokens, mode="drop"),
-        history.counts.at[seat, tokens].add(2, mode="drop"),
+    state = SamplerState(
+        state.last_tokens.at[seat].set(tokens, mode="drop"),
+        state.counts.at[seat, tokens].add(2, mode="drop"),
     )
-    return history, jnp.where(broken, -1, tokens)
+    return state, jnp.where(broken, -1, tokens)
 
 
 def log_probabilities(

@@ -123,7 +123,7 @@ class Runner:
         batch = Batch.empty(size, min(size, self._limits.max_sequences), self._limits.heads)
         batch.tokens[: sum(chunk.end - chunk.start for chunk in chunks)] = SAMPLED
         at, held_system, page_size = 0, None, self._limits.page_size
-        fields: list[int] = []
+        fields: list[int] = []  # Those of each `Entry`, in order: NumPy reads a flat list much faster.
         for seat, start, end, observed_from, _ in chunks:
             sequence, length = seat.sequence, end - start
             if start < sequence.length:

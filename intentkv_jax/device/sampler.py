@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt
 
-from intentkv_jax.device.draw import SHORTLIST, History, Reach, Rows, draw, log_probabilities
+from intentkv_jax.device.draw import SHORTLIST, Reach, Rows, SamplerState, draw, log_probabilities
 from intentkv_jax.device.programs import Programs
 from intentkv_jax.model import Decoder
 from intentkv_jax.model.split import WHOLE
@@ -52,7 +52,7 @@ class Sampler:
         self._decoder = decoder.replace(layers=())
         self._sizes = (*(size for size in limits.step_sizes[:3] if size < seats), seats)
         self._put, jit = decoder.split.put, decoder.split.jit
-        self.history = self._put(History(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32)))
+        self.state = self._put(SamplerState(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32)))
         # `Rows` for each seat, and for padding.
         self._integers, self._reals = np.zeros((5, seats + 1), np.uint32), np.ones((6, seats + 1), np.float32)
         self._reaches = [Reach.SHORTLIST] * seats
@@ -62,19 +62,19 @@ class Sampler:
         def logits(decoder: Decoder, hidden: Array, chunks: Array) -> Array:
             return decoder.logits(hidden[chunks])
 
-        def set_counts(history: History, seat: Array, counts: Array) -> History:
-            return history._replace(counts=history.counts.at[seat].set(counts))
+        def set_counts(state: SamplerState, seat: Array, counts: Array) -> SamplerState:
+            return state._replace(counts=state.counts.at[seat].set(counts))
 
         hidden = jax.ShapeDtypeStruct((seats, config.hidden_size), decoder.dtype)
         counts, specs = np.zeros(self._vocab, np.uint32), self._decoder.specs
-        programs.define("counts", jit(set_counts, donate_argnums=0), self.history, np.int32(0), counts)
+        programs.define("counts", jit(set_counts, donate_argnums=0), self.state, np.int32(0), counts)
         for size in self._sizes:
             indices, scores = np.zeros(size, np.int32), jax.ShapeDtypeStruct((size, self._vocab), jnp.float32)
             programs.define(("logits", size), jit(logits, (specs, WHOLE, WHOLE)), self._decoder, hidden, indices)
             programs.define(("logprobs", size), jit(partial(log_probabilities, known=known)), scores, indices)
             for reach in Reach:
                 function = jit(partial(draw, known=known, reach=reach), donate_argnums=0)
-                programs.define(("draw", size, reach), function, self.history, scores, self._pack(Orders(), size))
+                programs.define(("draw", size, reach), function, self.state, scores, self._pack(Orders(), size))
 
     def admit(self, seat: Seat, s: Sampling) -> None:
         """Note how a newly seated sequence is sampled, and give the device what its penalties need."""
@@ -87,7 +87,7 @@ class Sampler:
             prompt, reply = np.split(seat.sequence.tokens, [seat.sequence.prompt_length])
             counts = 2 * np.bincount(reply, minlength=self._vocab).astype(np.uint32)
             counts[prompt] |= 1
-            self.history = self._programs["counts"](self.history, np.int32(seat.index), counts)
+            self.state = self._programs["counts"](self.state, np.int32(seat.index), counts)
 
     def sample(self, hidden: Float[Array, "seats hidden"], orders: Orders) -> Drawn:
         size = fit(self._sizes, len(orders.chunks))
@@ -95,7 +95,7 @@ class Sampler:
         chunks[: len(orders.chunks)] = orders.chunks
         logits = self._programs["logits", size](self._decoder, hidden, chunks)
         reach = max(map(self._reaches.__getitem__, orders.seats))
-        self.history, tokens = self._programs["draw", size, reach](self.history, logits, self._pack(orders, size))
+        self.state, tokens = self._programs["draw", size, reach](self.state, logits, self._pack(orders, size))
         drawn = Drawn(tokens, self._programs["logprobs", size](logits, tokens) if orders.logprobs else None)
         for array in jax.tree.leaves(drawn):
             array.copy_to_host_async()

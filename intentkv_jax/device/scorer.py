@@ -50,7 +50,7 @@ class Scorer:
             return policy.score(
                 Candidates(
                     pool=cache.pool,
-                    residuals=cache.residuals,
+                    pool_residuals=cache.residuals,
                     pages=pages,
                     logical=logical,
                     head=head,

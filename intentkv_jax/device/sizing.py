@@ -15,6 +15,8 @@ from intentkv_jax.settings import Settings
 CPU_STEPS = (1, 8, 32, 128, 256)
 ACCELERATOR_STEPS = (1, 16, 64, 128, 256, 384, 512, 1024, 2048)
 MAX_TABLE_ENTRIES = 2**28
+MAX_INDEX = 2**31 - 2**20
+"""Pages and table entries are numbered through all devices in an int32, with room for sentinels and padding."""
 WORKSPACE = 3 * 2**30
 """Accelerator memory left for a step's activations, its logits and scoring."""
 
@@ -48,7 +50,7 @@ def choose_limits(settings: Settings, split: Split, dtype: DTypeLike) -> Limits:
     length = check_context(settings, config)
     seat_entries = heads * -(-length // page_size)
 
-    most_seats = max(MAX_TABLE_ENTRIES // (seat_entries * devices), 1)
+    most_seats = max(min(MAX_TABLE_ENTRIES, MAX_INDEX // devices) // seat_entries, 1)
     sizes = CPU_STEPS if on_cpu else ACCELERATOR_STEPS
     largest = settings.max_step_tokens or sizes[-1]
     seats = settings.max_sequences or min(16 if on_cpu else 128, most_seats, max(largest // 2, 1))
@@ -76,7 +78,7 @@ def choose_limits(settings: Settings, split: Split, dtype: DTypeLike) -> Limits:
         placement=split.placement,
         page_size=page_size,
         page_bytes=page_bytes,
-        pool_pages=devices * min(pool_bytes // page_bytes, 2**31 // devices - 3),
+        pool_pages=devices * min(pool_bytes // page_bytes, MAX_INDEX // devices),
         max_model_len=length,
         max_sequences=seats,
         step_sizes=(*(size for size in sizes if size < largest), largest),

@@ -7,16 +7,15 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from intentkv_jax.cache.prefix import Tokens
 from intentkv_jax.chat import Chat
 from intentkv_jax.errors import ModelError
 from intentkv_jax.folders import cache_folder
-from intentkv_jax.generated_sessions import generate_session
+from intentkv_jax.generated_sessions import study_messages
 from intentkv_jax.heads.head import HEAD, Head, fingerprint, initial_params, load_head, save_head
 from intentkv_jax.model import Decoder
 from intentkv_jax.request import Request
 from intentkv_jax.stored import new_folder
-from intentkv_jax.turns import find_layout
+from intentkv_jax.turns import Tokens, find_layout
 from pallas_kernels import Backend
 
 logger = logging.getLogger("intentkv")
@@ -34,7 +33,7 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
         return load_head(SHIPPED / model, POLICY, decoder)
     if chat.markers is None:  # With no prune points, nothing is ever scored.
         return Head(POLICY, "this one", model, initial_params(POLICY, decoder.config))
-    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, study_tokens(chat, 0).tolist()))
+    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, _session_tokens(chat, 0).tolist()))
     cached = cache_folder() / "heads" / f"{model}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
     if cached.exists():
         try:
@@ -54,10 +53,8 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
     return head
 
 
-def study_tokens(chat: Chat, seed: int) -> Tokens:
-    """A generated session. Without the tools' schemas its tokens go to history, which is all that is studied."""
-    session = generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6)
-    return chat.encode(Request(messages=session.messages))
+def _session_tokens(chat: Chat, seed: int) -> Tokens:
+    return chat.encode(Request(messages=study_messages(seed)))
 
 
 def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) -> Head:
@@ -69,7 +66,7 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
     length = min(MAX_TOKENS, decoder.config.context_length)
     observer, sessions = Observer(decoder, length, backend), []
     for seed in tqdm(range(SESSIONS), "Fitting the head", unit="session", leave=False, disable=None):
-        tokens = study_tokens(chat, seed)[:length]
+        tokens = _session_tokens(chat, seed)[:length]
         if turns := find_layout(tokens, chat.markers).turns:
             tokens = tokens[: turns[-1].start]
         if examples := make_examples(observer, tokens, find_layout(tokens, chat.markers)):

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from intentkv_jax.cache.prefix import Tokens
 from intentkv_jax.heads.observer import Observer
-from intentkv_jax.turns import Layout
+from intentkv_jax.turns import Layout, Tokens
 
 ROWS = 1536
 """The most rows taken from one session."""

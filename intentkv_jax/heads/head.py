@@ -11,11 +11,12 @@ import numpy as np
 from flax import traverse_util
 
 from intentkv_jax.errors import ModelError
+from intentkv_jax.folders import HEAD_MANIFEST
 from intentkv_jax.heads import paper, per_head
 from intentkv_jax.model import Decoder, ModelConfig
 from intentkv_jax.stored import Format, read_arrays
 
-HEAD = Format("head.json", version=1, remedy="train the head again")
+HEAD = Format(HEAD_MANIFEST, version=1, remedy="train the head again")
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from intentkv_jax.cache.prefix import Tokens, common_length
+from intentkv_jax.cache.prefix import common_length
 from intentkv_jax.device.forward import Batch, Entry, Forward, Plan, prepare, run_layer, sum_queries
 from intentkv_jax.device.paged_cache import PagedCache, table_entries
 from intentkv_jax.device.programs import compiler_options
@@ -21,7 +21,7 @@ from intentkv_jax.model.split import COLUMNS, PARTS, WHOLE
 from intentkv_jax.policies.selection import SINK_ROWS
 from intentkv_jax.policies.statistics import QueryMemory
 from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits
-from intentkv_jax.turns import Layout
+from intentkv_jax.turns import Layout, Tokens
 from pallas_kernels import SCORE_BLOCK, SENTINEL, Backend, Segments, attention_received, rule_scores
 
 STEP = 256
@@ -100,17 +100,17 @@ class Observer:
             first, end = chunks[0][0], chunks[-1][1]
             batch = Batch.empty(STEP, MAX_OBSERVED_CHUNKS, limits.heads)
             batch.tokens[: end - first], batch.chunks[: len(chunks)] = tokens[first:end], entries
-            asked = (rows - fixed * limits.page_size, Entry(*batch.chunks.T).length)
+            asked = (_padded(rows - fixed * limits.page_size, 512), Entry(*batch.chunks.T).length)
             self._cache, results = self._forward(self._decoder, self._cache, asked, np.zeros(1, np.int32), batch)
-            states, *parts = jax.device_get(results)
-            chunk_sums, received = (self._decoder.split.by_head(part, axis=1) for part in parts)
-            here = (rows >= first) & (rows < end)
-            inputs[here] = states[rows[here] - first]
+            states, *parts = results
+            chunk_sums, received = (self._decoder.split.by_head(np.asarray(part), axis=1) for part in parts)
+            if len(here := np.flatnonzero((rows >= first) & (rows < end))):
+                inputs[here] = np.asarray(_take_rows(states, _padded(rows[here] - first, 64)))[: len(here)]
             for span, total in zip(spans, chunk_sums, strict=False):
                 if span % 2:
                     sums[span // 2] += total
             for span, squares in zip(spans[is_reply], received, strict=False):
-                attention[span // 2 - 1] += squares
+                attention[span // 2 - 1] += squares[:, : len(rows)]
         self._previous = tokens
 
         memories, memory = [], None
@@ -130,6 +130,16 @@ class Observer:
     def mean_keys(self) -> Float[np.ndarray, "positions dim"]:
         """The last session's keys, as a mean over all heads."""
         return np.asarray(_mean_keys(self._cache.pool, *self._limits.placement.shape))[: len(self._previous)]
+
+
+def _padded(indices: Int[np.ndarray, " n"], multiple: int) -> Int[np.ndarray, " padded"]:
+    """So that few lengths compile."""
+    return np.pad(indices, (0, -len(indices) % multiple))
+
+
+@jax.jit
+def _take_rows(states: Array, rows: Array) -> Array:
+    return states[rows]
 
 
 def _rule_scores(

@@ -179,11 +179,15 @@ class Decoder(struct.PyTreeNode):
         return [(weight.shape, fetch(self.split, name, weight, count)) for name, weight in weights if weight.ndim == 2]
 
     def with_heads_as(self, split: Split) -> Self:
-        """The same model, with its heads dealt to the same devices in another order."""
+        """The same model, with its heads dealt to the same devices in another order. This one is used up."""
 
         def move(name: str, weight: Array) -> Array:
-            by_head = ".qkv." in name or name.endswith(".output.weight")
-            return place(split, name, fetch(self.split, name, weight)) if by_head else weight
+            if not (".qkv." in name or name.endswith(".output.weight")):
+                return weight
+            stored = fetch(self.split, name, weight)
+            # The copy takes the same place. A hole in each layer would leave no block large enough for the pool.
+            weight.delete()
+            return place(split, name, stored)
 
         return self if split == self.split else jax.tree.map(move, self.names, self).replace(split=split)
 

@@ -38,7 +38,7 @@ class Candidates:
     """
 
     pool: Pool
-    residuals: Float[Array, "pool_pages page_size"] | None
+    pool_residuals: Float[Array, "pool_pages page_size"] | None
     pages: Int[Array, "blocks pages"]
     """Physical pages. Padding is the sentinel, and its scores are ignored."""
     logical: Int[Array, "blocks pages"]
@@ -69,9 +69,9 @@ class Candidates:
         score = self.split.on_each(partial(rule_scores, backend=self.backend), (WHOLE, PARTS, PARTS, PARTS), PARTS)
         return score(self.statistic, self.pool, pages, self.head).reshape(*pages.shape, self.page_size)
 
-    def annotations(self) -> Float[Array, "blocks pages page_size"]:
+    def residuals(self) -> Float[Array, "blocks pages page_size"]:
         """What `Policy.annotate` gave for each row."""
-        return self.split.on_each(operator.getitem, PARTS, PARTS)(self.residuals, self._own_pages)
+        return self.split.on_each(operator.getitem, PARTS, PARTS)(self.pool_residuals, self._own_pages)
 
     def sum_heads(self, rows: Float[Array, "blocks pages *row"]) -> Float[Array, "max_columns *row"]:
         """Values by candidate, summed over the heads into values by logical page."""

@@ -40,7 +40,7 @@ class IntentKV(Policy):
         c, place, size = candidates, candidates.place, candidates.page_size
         age = place.input_start - (c.logical[..., None] * size + jnp.arange(size)[None, None])
         terms = per_head.terms(c.params, c.head[:, None, None], c.rule(), age)
-        terms["residual"] = c.annotations()
+        terms["residual"] = c.residuals()
         rows = sum((term for part, term in terms.items() if part not in self.off), jnp.zeros(age.shape))
         scores = rows.max(axis=2) - math.log(NEEDED)
         if "per-head" in self.off:

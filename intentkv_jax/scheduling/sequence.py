@@ -4,13 +4,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from intentkv_jax.cache.prefix import Tokens, chain
+from intentkv_jax.cache.prefix import chain
 from intentkv_jax.errors import RequestError
 from intentkv_jax.policies.selection import History
 from intentkv_jax.policies.statistics import Statistic
 from intentkv_jax.scheduling.limits import Limits
 from intentkv_jax.settings import Budget
-from intentkv_jax.turns import Layout, Turn
+from intentkv_jax.turns import Layout, Tokens, Turn
 
 SPARE_COLUMNS = 1
 """A fork holds a page that is not yet full twice while it copies it."""

@@ -5,12 +5,13 @@ import os
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
+from pathlib import Path
 from typing import Any
 
 from intentkv_jax.settings import Settings
 from serve.batch.errors import BatchError
-from serve.batch.worker import Worker
+from serve.batch.worker import ClusterWorker
 
 CONNECT_SECONDS = 5
 # Ray reads these when it is imported.
@@ -27,7 +28,7 @@ MOST_AUTOMATIC_POOLS = 2
 
 
 class Remote:
-    """A `Worker` somewhere on the cluster."""
+    """A `ClusterWorker` somewhere on the cluster."""
 
     def __init__(self, actor: Any) -> None:
         self._actor = actor
@@ -60,7 +61,7 @@ class Cluster:
     def start(self) -> Remote:
         import ray
 
-        actor_class = ray.remote(Worker).options(
+        actor_class = ray.remote(ClusterWorker).options(
             num_cpus=self.needs.get("CPU", 0),
             num_gpus=self.needs.get("GPU", 0),
             resources={name: count for name, count in self.needs.items() if name == "TPU"},
@@ -83,7 +84,9 @@ def connect(address: str, workers: int | None, settings: Settings) -> Iterator[C
         raise BatchError('--ray needs Ray, which is an extra: install it with pip install ".[ray]".') from None
     try:
         try:
-            ray.init(address, logging_level=logging.ERROR)
+            # Workers import from the working folder first, where a user's train.py or serve.py would hide ours.
+            with chdir(Path(__file__).parents[2]):
+                ray.init(address, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             cause = str(error.__cause__ or error).strip().splitlines()[-1]
             raise BatchError(f"Cannot join the Ray cluster at {address}: {cause}") from error

@@ -8,20 +8,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from intentkv_jax.console.command import positive
+from intentkv_jax.console.files import check_outputs, replacing
+from intentkv_jax.console.progress import progress
 from intentkv_jax.errors import IntentKVError, RequestError
 from intentkv_jax.settings import Settings
 from serve.batch.cluster import connect
 from serve.batch.errors import BatchError
 from serve.batch.fleet import Fleet
-from serve.batch.output import Output, make_stamp
+from serve.batch.output import Output
 from serve.batch.report import describe_engine, describe_work, make_report, summarize
 from serve.batch.runner import Result, run_lines
 from serve.batch.source import Entry, Line, Source
-from serve.batch.worker import Recipe
+from serve.batch.stamp import make_stamp
+from serve.batch.worker import EngineSpec
 from serve.options import add_engine_flags, load_engine, settings_from
-from train.command import positive
-from train.files import check_outputs, replacing
-from train.progress import progress
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
@@ -89,7 +90,7 @@ def _answer(
             engine = stack.enter_context(load_engine(args.model, settings))
         else:
             cluster = stack.enter_context(connect(args.ray, args.workers, settings))
-            engine = Fleet(cluster, Recipe.pack(args.model, settings), source, pending, output.weights)
+            engine = Fleet(cluster, EngineSpec.pack(args.model, settings), source, pending, output.weights)
         loaded = time.perf_counter()
         done = len(output.done)
         bar = stack.enter_context(progress(total=done + len(pending), initial=done, unit="line"))

@@ -14,7 +14,7 @@ from serve.batch.errors import BatchError
 from serve.batch.runner import QUEUE_DEPTH, Record
 from serve.batch.shares import Shares
 from serve.batch.source import Entry, Line, Source
-from serve.batch.worker import Answers, Loaded, Recipe
+from serve.batch.worker import Answers, EngineSpec, Loaded
 
 log = logging.getLogger("intentkv")
 
@@ -43,10 +43,10 @@ class _Member:
 
 class Fleet:
     def __init__(
-        self, cluster: Cluster, recipe: Recipe, source: Source, pending: list[Entry], weights: str | None
+        self, cluster: Cluster, spec: EngineSpec, source: Source, pending: list[Entry], weights: str | None
     ) -> None:
         """Returns when the first worker has loaded. All must have the model `weights`, or else the same as it."""
-        self._cluster, self._recipe, self._source, self._weights = cluster, recipe, source, weights
+        self._cluster, self._spec, self._source, self._weights = cluster, spec, source, weights
         self._bad = [entry for entry in pending if not entry.key]
         self._shares = Shares([entry for entry in pending if entry.key], cluster.workers)
         self._strikes: Counter[int] = Counter()
@@ -126,11 +126,11 @@ class Fleet:
     def _hear(self, member: _Member, news: str | Loaded | Answers | BaseException) -> None:
         match news:
             case str():
-                member.host, member.call = news, member.remote.call("load", self._recipe)
+                member.host, member.call = news, member.remote.call("load", self._spec)
             case Loaded():
                 self._weights = self._weights or news.weights
                 if news.weights != self._weights:
-                    raise BatchError(f"{self._recipe.location} on {member.host} differs from the run's other copies.")
+                    raise BatchError(f"{self._spec.location} on {member.host} differs from the run's other copies.")
                 self._description = self._description or news.description
                 member.seats = news.description["settings"]["max_sequences"]
             case Answers():

@@ -9,41 +9,18 @@ import hashlib
 import json
 import os
 import shutil
-from dataclasses import asdict
 from io import FileIO
 from pathlib import Path
 from typing import Any
 
+from intentkv_jax.console.files import replacing, writing
 from intentkv_jax.errors import RequestError
-from intentkv_jax.settings import Settings
 from serve.batch.errors import BatchError
 from serve.batch.source import Line
-from serve.batch.weights import digest_model
-from train.files import replacing, writing
+from serve.batch.stamp import FORMAT
 
-FORMAT = 1
-RETRIED = "kv_memory_exceeded"
-"""The error that depends on a setting which may differ between runs."""
-# All other settings are taken to change the answers, so that a new one is guarded by default.
-SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache", "tensor_parallel_size")
-
-
-def locate_model(model: str) -> str:
-    """A folder's absolute path, or else the name as it was given."""
-    return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
-
-
-def make_stamp(input_digest: str, model: str, settings: Settings) -> dict[str, Any]:
-    """What two runs must share for one to finish the other's work."""
-    name = locate_model(model)
-    chosen = {key: value for key, value in asdict(settings).items() if value is not None}
-    if settings.head and (manifest := Path(settings.head).expanduser() / "head.json").is_file():
-        chosen["head"] = hashlib.sha256(manifest.read_bytes()).hexdigest()[:32]  # It holds the weights' digest.
-    if Path(name).is_dir():
-        chosen["weights"] = digest_model(Path(name))
-    return {"format": FORMAT, "input": input_digest[:32], "model": name} | {
-        key: value for key, value in chosen.items() if key not in SPEED_SETTINGS
-    }
+RETRIED = ("kv_memory_exceeded", "worker_died")
+"""The errors that a run with more memory, or on other machines, may not meet."""
 
 
 class Output:
@@ -155,7 +132,7 @@ class Output:
                 self._check_stamp(stamp)
                 if line in self.done:
                     raise self._refusal(f"answers input line {line} twice")
-                if record["error"] and record["error"].get("code") == RETRIED:
+                if record["error"] and record["error"].get("code") in RETRIED:
                     self._retried.add(number)
                 else:
                     self.done.add(line)

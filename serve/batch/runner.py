@@ -30,7 +30,7 @@ class _Job:
     unfinished: int = 0
 
 
-class Runner:
+class LineRunner:
     """Records each line once, as it finishes. If the engine fails, it raises, and records no unfinished line."""
 
     def __init__(self, engine: "Engine", record: Record) -> None:
@@ -76,7 +76,7 @@ class Runner:
 
 
 def run_lines(engine: "Engine", lines: Iterable[Line], record: Record) -> None:
-    runner, limit = Runner(engine, record), QUEUE_DEPTH * (engine.settings.max_sequences or 1)
+    runner, limit = LineRunner(engine, record), QUEUE_DEPTH * (engine.settings.max_sequences or 1)
     for line in lines:
         runner.submit(line)
         runner.collect(down_to=limit - 1)

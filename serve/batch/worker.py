@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from intentkv_jax.folders import head_files, locate_model
 from intentkv_jax.settings import Settings
 from intentkv_jax.stats import Stats
-from serve.batch.output import locate_model
 from serve.batch.report import describe_engine
-from serve.batch.runner import Result, Runner
+from serve.batch.runner import LineRunner, Result
 from serve.batch.source import Line
-from serve.batch.weights import digest_model
+from serve.batch.stamp import digest_model
 from serve.options import load_engine
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EngineSpec:
     """All that a worker needs to start its engine."""
 
     name: str
@@ -28,10 +28,8 @@ class Recipe:
 
     @classmethod
     def pack(cls, model: str, settings: Settings) -> Self:
-        files = {}
-        if settings.head and ((head := Path(settings.head).expanduser()) / "head.json").is_file():
-            paths = (head / "head.json", *head.glob("weights/**/*"))
-            files = {path.relative_to(head): path.read_bytes() for path in paths if path.is_file()}
+        paths = head_files(settings.head)
+        files = {path.relative_to(paths[0].parent): path.read_bytes() for path in paths}
         return cls(model, locate_model(model), settings, files)
 
 
@@ -48,24 +46,24 @@ class Answers:
     stats: Stats
 
 
-class Worker:
+class ClusterWorker:
     def host(self) -> str:
         return socket.gethostname()
 
-    def load(self, recipe: Recipe) -> Loaded:
+    def load(self, spec: EngineSpec) -> Loaded:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("intentkv").setLevel(logging.INFO)
         with tempfile.TemporaryDirectory() as folder:
-            for name, content in recipe.head_files.items():
+            for name, content in spec.head_files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / name).write_bytes(content)
-            settings = replace(recipe.settings, head=folder) if recipe.head_files else recipe.settings
-            self._engine = engine = load_engine(recipe.location, settings)
+            settings = replace(spec.settings, head=folder) if spec.head_files else spec.settings
+            self._engine = engine = load_engine(spec.location, settings)
         # Replies and the report name what the user gave, and not where this machine found it.
-        engine.name, engine.settings = recipe.name, replace(engine.settings, head=recipe.settings.head)
+        engine.name, engine.settings = spec.name, replace(engine.settings, head=spec.settings.head)
         self._results: dict[int, Result] = {}
-        self._runner = Runner(engine, self._record)
-        return Loaded(describe_engine(engine), _digest(recipe.location))
+        self._runner = LineRunner(engine, self._record)
+        return Loaded(describe_engine(engine), _digest(spec.location))
 
     def exchange(self, lines: list[Line], wait: bool) -> Answers:
         """Take new lines, and hand back those that have finished: at least one, with `wait`."""

@@ -7,11 +7,11 @@ import os
 from dataclasses import fields, replace
 from typing import Any
 
+from intentkv_jax.console.command import positive
 from intentkv_jax.request import Request
 from intentkv_jax.sampling import Sampling
 from serve.http.settings import ServerSettings
 from serve.options import add_engine_flags, load_engine, settings_from
-from train.command import positive
 
 log = logging.getLogger("intentkv")
 

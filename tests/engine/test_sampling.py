@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from intentkv_jax import ModelError
-from intentkv_jax.device.draw import History, Reach, Rows, draw, top
+from intentkv_jax.device.draw import Reach, Rows, SamplerState, draw, top
 from tests.engine.oracle import masked_pass
 from tests.engine.support import session
 from tests.tiny import write_tiny_model
@@ -24,7 +24,7 @@ def draws(logits, reach, count=4000, temperature=1.0, top_k=0, top_p=1.0, min_p=
     integers = np.stack(np.broadcast_arrays(1, 7, top_k, 0, np.arange(count))).astype(np.int32)
     reals = np.tile(np.float32([[temperature, top_p, min_p, 1, 0, 0]]).T, count)
     rows = Rows(integers, reals, np.full((count, -(-vocab // 32)), 2**32 - 1, np.uint32))
-    history = History(jnp.zeros(1, int), jnp.zeros((1, vocab), jnp.uint32))
+    history = SamplerState(jnp.zeros(1, int), jnp.zeros((1, vocab), jnp.uint32))
     return np.asarray(jax.jit(draw, static_argnums=(3, 4))(history, np.tile(logits, (count, 1)), rows, vocab, reach)[1])
 
 

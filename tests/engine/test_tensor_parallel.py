@@ -26,7 +26,7 @@ from tests.tiny import write_tiny_model
 pytestmark = pytest.mark.skipif(jax.local_device_count() < 4, reason="needs 4 devices")
 
 ASK = {"max_tokens": 6, "logprobs": 5, "ignore_eos": True}
-SHORT = {"max_model_len": 768, "max_step_tokens": 8, "max_sequences": 2}
+SHORT = {"max_model_len": 768, "max_step_tokens": 8, "max_sequences": 2, "kv_memory": 2**25}
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ def test_kept_pages_and_replies_do_not_depend_on_the_devices(start, wide, pruned
         assert_same_conversation(one, many)
         assert_matches(wide, engine.encode(messages), many[0][-3], many[1])
         inside(engine, lambda core: assert_pages_add_up(core.scheduler))
+        for key, program in inside(engine, lambda core: dict(core.programs._compiled)).items():
+            assert program.memory_analysis().temp_size_in_bytes < engine.settings.kv_memory / 2, key
 
 
 def test_three_devices_give_smollm2s_own_replies(start, pruned):
@@ -116,10 +118,11 @@ def test_the_kernels_run_on_each_device(tmp_path, pruned):
 
 def test_each_device_has_its_share_of_the_weights_and_the_model_is_still_known(wide):
     one, two = (load_decoder(wide, read_config(wide), "float32", devices) for devices in (1, 2))
+    assert fingerprint(two) == fingerprint(one)
     shuffled = two.with_heads_as(replace(two.split, order=((7, 0, 2, 5, 1, 3, 4, 6), (3, 2, 1, 0, 7, 6, 5, 4))))
     for weight in jax.tree.leaves(shuffled):
         assert weight.ndim == 1 or [2 * shard.data.size for shard in weight.addressable_shards] == [weight.size] * 2
-    assert fingerprint(one) == fingerprint(two) == fingerprint(shuffled)
+    assert fingerprint(shuffled) == fingerprint(one)
 
     # What the first-start fit learns from.
     chat = Chat.from_folder(wide)
@@ -133,9 +136,15 @@ def test_each_device_has_its_share_of_the_weights_and_the_model_is_still_known(w
 
 def test_uneven_heads_are_dealt_so_that_the_pools_fill_evenly(start, wide):
     engine = start(wide, policy=Seeded(1), tensor_parallel_size=4, **SHORT)
-    load = engine.probe(session(7, seed=5), kv_budget=128).result().pages
+    load = engine.probe(session(7, seed=5), kv_budget=128).result().pages_per_head
     totals = load[engine.limits.placement].sum(axis=1)
     assert 1 - totals.mean() / totals.max() < 0.1 < waste(Split.over(engine.config, 4), load)
+
+
+def test_a_model_with_no_chat_template_starts(start, tmp_path):
+    folder = write_tiny_model(tmp_path)
+    (folder / "chat_template.jinja").unlink()
+    assert start(folder, policy="intentkv", tensor_parallel_size=2).chat.markers is None
 
 
 def test_balancing_keeps_each_layers_heads(wide):

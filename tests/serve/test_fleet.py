@@ -1,4 +1,4 @@
-"""Sharing out lines and surviving deaths, with real `Worker`s in this process in place of a cluster's."""
+"""Sharing out lines and surviving deaths, with real `ClusterWorker`s in this process in place of a cluster's."""
 
 import json
 import pickle
@@ -15,13 +15,13 @@ from intentkv_jax.stats import Stats
 from serve.batch import fleet
 from serve.batch.cluster import plan
 from serve.batch.errors import BatchError
-from serve.batch.worker import Recipe, Worker
+from serve.batch.worker import ClusterWorker, EngineSpec
 from tests.serve.helpers import EchoEngine, chat_line, read_records, session_lines, user, write_lines
 
 
 class LocalRemote:
     def __init__(self, placed):
-        self.worker, self.placed = Worker(), placed
+        self.worker, self.placed = ClusterWorker(), placed
 
     def call(self, method, *args):
         future = Future()
@@ -158,11 +158,15 @@ def test_a_line_that_kills_its_workers_gets_an_error_and_the_rest_finish(run, cl
     assert f"{fleet.MAX_STRIKES} restarts" in capsys.readouterr().out
 
 
-def test_workers_that_keep_dying_stop_the_run(run, cluster, capsys):
+def test_workers_that_keep_dying_stop_the_run_and_cost_no_line(run, cluster, output, capsys):
     cluster.workers, cluster.prepare = 1, dies_when(lambda _: True)
     assert run(numbered(60)) == 1
     assert "died 5 times in a row without finishing a line. A step failed." in capsys.readouterr().err
     assert len(cluster.engines) == fleet.MAX_DEATHS
+    assert any(record["error"] for record in read_records(output))
+    cluster.prepare = dies_when(lambda _: False)
+    assert run(numbered(60)) == 0
+    assert [record["error"] for record in read_records(output)] == [None] * 60
 
 
 @pytest.mark.parametrize(
@@ -208,13 +212,13 @@ def test_a_head_travels_to_the_worker(cluster, tmp_path):
     (tmp_path / "weights/d").mkdir(parents=True)
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
-    recipe, found = Recipe.pack("echo", Settings(head=str(tmp_path))), {}
+    spec, found = EngineSpec.pack("echo", Settings(head=str(tmp_path))), {}
     for name in files:
         (tmp_path / name).unlink()
     cluster.prepare = lambda engine: found.update(
         {name: Path(engine.settings.head, name).read_bytes() for name in files}
     )
-    assert Worker().load(recipe).description["settings"]["head"] == str(tmp_path)
+    assert ClusterWorker().load(spec).description["settings"]["head"] == str(tmp_path)
     assert found == files
 
 

@@ -57,14 +57,16 @@ def cluster():
 
 
 @pytest.fixture
-def start(cluster, source, output, tiny_model):
+def start(cluster, source, output, tiny_model, tmp_path):
     address, _, env = cluster
+    (tmp_path / "serve.py").write_text("raise RuntimeError('This script of a user must not hide the package.')")
+    options = {"cwd": tmp_path, "env": env | {"PYTHONPATH": str(ROOT)}, "text": True}
     drivers = []
 
     def start(*flags):
-        command = [sys.executable, "-m", "serve.batch", source, "-o", output, "--model", tiny_model, "--ray", address]
+        command = [sys.executable, "-Pm", "serve.batch", source, "-o", output, "--model", tiny_model, "--ray", address]
         pipe = subprocess.PIPE
-        drivers.append(subprocess.Popen([*command, *flags], cwd=ROOT, env=env, stdout=pipe, stderr=pipe, text=True))
+        drivers.append(subprocess.Popen([*command, *flags], stdout=pipe, stderr=pipe, **options))
         return drivers[-1]
 
     yield start
@@ -74,7 +76,7 @@ def start(cluster, source, output, tiny_model):
 
 def kill_a_busy_worker(head):
     def is_busy(process):
-        return "Worker.exchange" in "".join(process.cmdline())
+        return "ClusterWorker.exchange" in "".join(process.cmdline())
 
     for process in head.children(recursive=True):
         with suppress(psutil.NoSuchProcess):

@@ -44,6 +44,5 @@ def test_each_policy_stands_beside_the_full_cache_and_no_passages(tmp_path):
 
 def test_another_kind_of_file_is_refused(tmp_path, capsys):
     (tmp_path / FILE).write_text('[{"title": "a"}]')
-    with pytest.raises(SystemExit):
-        main([f"--data={tmp_path}", "--model=m"])
+    assert main([f"--data={tmp_path}", "--model=m"]) == 1
     assert "not a JSON list of MuSiQue questions" in capsys.readouterr().err

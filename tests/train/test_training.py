@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from intentkv_jax import Engine
 from intentkv_jax.chat import Chat
-from intentkv_jax.generated_sessions import Session
 from intentkv_jax.heads import paper
 from intentkv_jax.heads.examples import Examples
 from intentkv_jax.heads.fit import PerHeadRecipe, Recipe
 from intentkv_jax.heads.head import initial_params, load_head
+from intentkv_jax.session import Session
 from tests.engine.support import SMALL, session
 from tests.model.oracle import load
 from train import training

@@ -4,15 +4,13 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from intentkv_jax.engine import Engine
-from intentkv_jax.probe import Probe
+from intentkv_jax.probe import live_rows
 from train.evaluation.arguments import find_arguments
 from train.evaluation.errors import EvaluationError
 from train.evaluation.replay import replay
 from train.evaluation.scoring import Hidden, score
-from train.evaluation.tally import Tally
+from train.evaluation.sums import SessionSums
 from train.traces import Rendered, Session, render
 
 log = logging.getLogger("intentkv")
@@ -42,9 +40,9 @@ def measure(
     *,
     on_turn: Callable[[], object] = lambda: None,
     **request_fields: Any,
-) -> tuple[list[Tally], States]:
+) -> tuple[list[SessionSums], States]:
     """Without `full`, this is the full cache's replay: it is its own reference, and its states are returned."""
-    tallies = [Tally() for _ in sessions]
+    tallies = [SessionSums() for _ in sessions]
     arguments = [find_arguments(session, engine.chat.token_bytes) for session in sessions]
     states: States = {}
     for index, turn, probe in replay(engine, sessions, **request_fields):
@@ -63,12 +61,6 @@ def measure(
         tally.peak_kv_bytes = max(tally.peak_kv_bytes, int(probe.usage.peak_kv_bytes))
         tally.cached_tokens += int(probe.usage.cached_tokens)
         tally.prompt_tokens += start
-        tally.live_rows += _live_rows(engine, probe, end)
+        tally.live_rows += live_rows(probe.holders, end, engine.limits.page_size, engine.limits.heads)
         on_turn()
     return tallies, states
-
-
-def _live_rows(engine: Engine, probe: Probe, length: int) -> float:
-    page_size = engine.limits.page_size
-    filled = np.clip(length - page_size * np.arange(len(probe.holders)), 0, page_size)
-    return float(filled @ probe.holders) / engine.limits.heads

@@ -7,8 +7,8 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from intentkv_jax.console.files import replacing
 from train.evaluation.report import Row, label
-from train.files import replacing
 
 PANELS = {"kl": "KL from the full cache (nats a token)", "argument_match": "argument match"}
 

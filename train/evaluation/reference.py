@@ -10,11 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from intentkv_jax.console.files import replacing
 from intentkv_jax.engine import Engine
+from intentkv_jax.folders import locate_model
 from train.evaluation.errors import EvaluationError
 from train.evaluation.measure import States
-from train.evaluation.tally import Tally
-from train.files import replacing
+from train.evaluation.sums import SessionSums
 from train.traces import Rendered
 
 VERSION = 1
@@ -25,10 +26,9 @@ def reference_key(engine: Engine, sessions: Sequence[Rendered]) -> dict[str, Any
     digest = hashlib.sha256()
     for session in sessions:
         digest.update(json.dumps([session.tokens.tolist(), np.asarray(session.replies).tolist()]).encode())
-    folder = Path(engine.name).expanduser()
     return {
         "format version": VERSION,
-        "model": str(folder.resolve()) if folder.is_dir() else engine.name,
+        "model": locate_model(engine.name),
         "dtype": engine.settings.dtype,
         "RoPE": repr(engine.config.rope),
         "hash of the sessions' tokens": digest.hexdigest()[:32],
@@ -37,7 +37,7 @@ def reference_key(engine: Engine, sessions: Sequence[Rendered]) -> dict[str, Any
 
 @dataclass(frozen=True)
 class Reference:
-    tallies: list[Tally]
+    tallies: list[SessionSums]
     states: States
     page_size: int
     """That of the tallies. The states hold at any page size."""
@@ -59,7 +59,7 @@ class Reference:
                             f"The reference {path} is of another run: its {name} is {found}, not {wanted}. "
                             "Name another file, or delete it."
                         )
-                tallies = [Tally(**tally) for tally in about["tallies"]]
+                tallies = [SessionSums(**tally) for tally in about["tallies"]]
                 turns = [(index, turn) for index, tally in enumerate(tallies) for turn in range(tally.turns)]
                 return cls(tallies, {at: stored[_name(*at)] for at in turns}, about["page_size"])
         except (zipfile.BadZipFile, EOFError, KeyError, TypeError, ValueError) as error:

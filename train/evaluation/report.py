@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from intentkv_jax.console.files import replacing
 from intentkv_jax.settings import Budget, Settings
-from train.files import replacing
 
 VERSION = 1
 

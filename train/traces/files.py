@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.generated_sessions import Session
-from intentkv_jax.json_lines import numbered_lines
+from intentkv_jax.console.json_lines import numbered_lines
+from intentkv_jax.session import Session
 from train.traces.errors import TraceError, located
 from train.traces.formats import read_session
 from train.traces.values import parse_json

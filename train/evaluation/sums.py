@@ -19,7 +19,7 @@ COUNTS = ("sessions", "turns", "tokens", "arguments")
 
 
 @dataclass
-class Tally:
+class SessionSums:
     sessions: int = 1
     turns: int = 0
     tokens: int = 0
@@ -33,7 +33,7 @@ class Tally:
     live_rows: float = 0
 
 
-def summarise(tallies: Sequence[Tally]) -> dict[str, Any]:
+def summarise(tallies: Sequence[SessionSums]) -> dict[str, Any]:
     def column(name: str) -> list[float]:
         return [getattr(tally, name) for tally in tallies]
 

@@ -1,0 +1,1 @@
+"""What the commands of `train` and `serve` share. Nothing here imports jax."""

@@ -1,0 +1,42 @@
+"""What a run's answers depend on, so that only a like run finishes its work."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from intentkv_jax.folders import head_files, locate_model
+from intentkv_jax.settings import Settings
+
+FORMAT = 1
+# All other settings are taken to change the answers, so that a new one is guarded by default.
+SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache", "tensor_parallel_size")
+# Named, since a trainer's logs or this run's output may be in the folder too.
+FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*", "*.safetensors", "weights/**/*")
+SAMPLES, SAMPLE_BYTES = 256, 4096
+
+
+def make_stamp(input_digest: str, model: str, settings: Settings) -> dict[str, Any]:
+    """What two runs must share for one to finish the other's work."""
+    name = locate_model(model)
+    chosen = {key: value for key, value in asdict(settings).items() if value is not None}
+    if files := head_files(settings.head):
+        chosen["head"] = hashlib.sha256(files[0].read_bytes()).hexdigest()[:32]  # It holds the weights' digest.
+    if Path(name).is_dir():
+        chosen["weights"] = digest_model(Path(name))
+    return {"format": FORMAT, "input": input_digest[:32], "model": name} | {
+        key: value for key, value in chosen.items() if key not in SPEED_SETTINGS
+    }
+
+
+def digest_model(folder: Path) -> str:
+    """Large files are sampled: training changes whole matrices, and reading them all would take as long as a load."""
+    digest = hashlib.sha256()
+    for path in sorted({path for pattern in FILES for path in folder.glob(pattern) if path.is_file()}):
+        size = path.stat().st_size
+        digest.update(size.to_bytes(8))
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // SAMPLES, SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()[:16]
