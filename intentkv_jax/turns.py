@@ -44,18 +44,20 @@ def find_layout(tokens: Tokens, markers: Markers | None) -> Layout:
     starts = np.flatnonzero(tokens == markers.assistant[0])
 
     def opens_with(header: tuple[int, ...]) -> Bool[np.ndarray, " messages"]:
-        padded = np.pad(tokens, (0, len(header)), constant_values=-1)
-        return (padded[starts[:, None] + np.arange(len(header))] == header).all(axis=1)
+        opening = tokens.take(starts[:, None] + np.arange(len(header)), mode="clip")
+        return (opening == header).all(axis=1) & (starts + len(header) <= len(tokens))
 
     system, assistant, tool = map(opens_with, (markers.system, markers.assistant, markers.tool))
     if system.all():
         return Layout()
     first = int(system.argmin())
+    is_user, positions = (~(tool | system)).tolist(), starts.tolist()
     turns = []
     opened, task = first, (0, 0)
-    for index in np.flatnonzero(assistant):
-        for user in opened + np.flatnonzero(~(tool[opened:index] | system[opened:index]))[-1:]:
-            task = int(starts[user]), int(starts[user + 1])
-        turns.append(Turn(int(starts[opened]), int(starts[index]), task))
-        opened = int(index) + 1
-    return Layout(int(starts[first]) if first else 0, tuple(turns))
+    for index in np.flatnonzero(assistant).tolist():
+        for message in range(opened, index):
+            if is_user[message]:
+                task = positions[message], positions[message + 1]
+        turns.append(Turn(positions[opened], positions[index], task))
+        opened = index + 1
+    return Layout(positions[first] if first else 0, tuple(turns))

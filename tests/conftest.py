@@ -5,6 +5,8 @@ import jax
 import pytest
 from hypothesis import settings
 
+# Most of the tests' time is the CPU's compiler, and this halves it. Child processes inherit it.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)

@@ -39,7 +39,8 @@ class PageAllocator:
         count = columns * self._own_heads
         self._free = [free - count for free in self._free]
         parts = [self._stacks[device, at : at + count].reshape(columns, -1) for device, at in enumerate(self._free)]
-        held = tuple(column.take(self._by_head) for column in np.concatenate(parts, axis=1))
+        pages = parts[0] if len(parts) == 1 else np.concatenate(parts, axis=1)
+        held = tuple([pages[column].take(self._by_head) for column in range(columns)])
         self._holders.update(dict.fromkeys(map(id, held), 1))
         return held
 
@@ -59,10 +60,10 @@ class PageAllocator:
                 unheld.append(array)
         if not unheld:
             return
-        pages = np.concatenate(unheld, dtype=np.intp)
-        sharers = self._sharers.take(pages)
-        self._sharers[pages] = np.maximum(sharers - 1, 0)
-        freed = pages.compress(sharers == 0)
+        pages = np.concatenate(unheld)
+        shared = self._sharers.take(pages) > 0
+        np.subtract.at(self._sharers, pages.compress(shared), np.int32(1))
+        freed = pages.compress(~shared)
         for device, start in enumerate(self._free):
             own = freed if len(self._free) == 1 else freed.compress(freed // self._stride == device)
             self._free[device] += len(own)

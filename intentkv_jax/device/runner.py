@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on the device. No method waits for the device."""
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -64,10 +65,11 @@ class Runner:
             self._update(self._programs["grow"], GROWTH_COLUMNS, np.concatenate(entries), np.concatenate(pages))
         if not step.chunks:
             return None
-        size = fit(self._limits.step_sizes, sum(chunk.end - chunk.start for chunk in step.chunks))
+        _, starts, ends, observed_from, _ = zip(*step.chunks, strict=True)
+        size = fit(self._limits.step_sizes, sum(ends) - sum(starts))
         run = self._forward(size)
         self.cache, outputs = run(self._decoder, self.cache, self.params, last_tokens, self._pack(step.chunks, size))
-        for total in outputs.sums[: sum(chunk.observed_from < chunk.end for chunk in step.chunks)]:
+        for total in outputs.sums[: sum(map(operator.lt, observed_from, ends))]:
             total.copy_to_host_async()
         return outputs
 
@@ -121,7 +123,7 @@ class Runner:
 
     def _pack(self, chunks: list[Chunk], size: int) -> Batch:
         batch = Batch.empty(size, min(size, self._limits.max_sequences), self._limits.heads)
-        batch.tokens[: sum(chunk.end - chunk.start for chunk in chunks)] = SAMPLED
+        batch.tokens[:] = SAMPLED
         at, held_system, page_size = 0, None, self._limits.page_size
         fields: list[int] = []  # Those of each `Entry`, in order: NumPy reads a flat list much faster.
         for seat, start, end, observed_from, _ in chunks:
@@ -133,6 +135,7 @@ class Runner:
             shared = system.position // page_size if key and key == held_system else 0
             fields += seat.index, start, length, observed_from, sequence.fixed_columns, shared
             at, held_system = at + length, key
+        batch.tokens[at:] = 0
         batch.chunks.reshape(-1)[: len(fields)] = fields
         batch.evicted[: len(chunks)] = self._evicted[Entry(*batch.chunks[: len(chunks)].T).seat]
         return batch

@@ -147,7 +147,7 @@ class Scheduler:
                 # Its snapshot is gone. Going first would now push out another session's, and so on round.
                 self._new[sequence] = queue.pop(sequence)
                 continue
-            if any(self.sessions.will_cache(seat, sequence, hit) for seat in self.running.values()):
+            if any(self.sessions.will_cache(seat, sequence, hit) for seat in self.running.values() if seat.prompting):
                 continue
             if self.running and not self._reserve(sequence, hit, insist=starved and queue is self._new):
                 return

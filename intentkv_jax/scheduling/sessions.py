@@ -65,10 +65,8 @@ class Sessions:
         return Hit()
 
     def will_cache(self, seat: Seat, sequence: Sequence, hit: Hit) -> bool:
-        """Whether `seat` is about to leave a snapshot that saves `sequence` much more than `hit` does."""
+        """Whether `seat`, which is prompting, is about to leave a snapshot that saves `sequence` much more than `hit` does."""
         other = seat.sequence
-        if not (seat.next_boundary or other.length == other.prompt_length):
-            return False
         index = max(seat.passed, hit.passed)
         ours, theirs = ([at.key for at in one.boundaries[index : index + 2]] for one in (sequence, other))
         if not ours or ours[:1] != theirs[:1]:

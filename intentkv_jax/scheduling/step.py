@@ -30,6 +30,12 @@ class Seat:
     active: bool = True
 
     @property
+    def prompting(self) -> bool:
+        """Its reply has not begun, or it has boundaries to pass again after a preemption."""
+        sequence = self.sequence
+        return sequence.length == sequence.prompt_length or self.passed + 1 < len(sequence.boundaries)
+
+    @property
     def next_boundary(self) -> Boundary | None:
         boundaries = self.sequence.boundaries
         return boundaries[self.passed + 1] if self.passed + 1 < len(boundaries) else None
