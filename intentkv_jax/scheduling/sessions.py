@@ -65,7 +65,7 @@ class Sessions:
         return Hit()
 
     def will_cache(self, seat: Seat, sequence: Sequence, hit: Hit) -> bool:
-        """Whether `seat`, which is prompting, is about to leave a snapshot that saves `sequence` much more than `hit` does."""
+        """Whether the prompting `seat` is about to leave a snapshot that saves `sequence` much more than `hit`."""
         other = seat.sequence
         index = max(seat.passed, hit.passed)
         ours, theirs = ([at.key for at in one.boundaries[index : index + 2]] for one in (sequence, other))

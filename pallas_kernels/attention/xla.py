@@ -13,28 +13,27 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.gather import gather_pages
 from pallas_kernels.pages import Pool
 
-TILE_TOKENS = 64
-
 
 def tilings(tokens: int, group: int, backend: Backend) -> tuple[Tiling, ...]:
     """For decoding tokens, and for longer segments if the step can hold one."""
-    rows = min(tokens, TILE_TOKENS) * group
-    if backend.platform == "cpu":
-        both = Tiling(group, 1, 512), Tiling(rows, 1, 512)
+    if backend.platform != "cpu":
+        rows = min(tokens, 64) * group
+        both = Tiling(group, 1, 1024, spread=256, max_splits=16), Tiling(rows, 1, 1024, spread=64, max_splits=4)
+    elif tokens <= 8:
+        # XLA spreads only large operations over a CPU's cores, and these steps have too few heads to make one.
+        both = Tiling(group, 1, 128, spread=12, max_splits=4), Tiling(tokens * group, 1, 256, spread=12, max_splits=4)
     else:
-        both = (
-            Tiling(group, 1, 1024, spread=256, max_splits=16),
-            Tiling(rows, 1, 1024, spread=64, max_splits=4),
-        )
+        # Taller tiles are no faster on a CPU, and a short input would pay for their padding.
+        both = Tiling(group, 1, 256), Tiling(16 * group, 1, 512)
     return both[:tokens]
 
 
-def _lanes(group: int, tiling: Tiling, backend: Backend) -> tuple[int, ...]:
+def _lanes(group: int, tiling: Tiling) -> tuple[int, ...]:
     """How many items run in lockstep. Each count serves while it can be filled, and the last to the end."""
-    if backend.platform != "cpu":
+    if tiling.spread > 1:
         return (tiling.spread,)
-    # XLA spreads only large operations over a CPU's cores, and an empty lane costs as much as a full one.
-    return (6,) if tiling.rows == group else (12, 3) if tiling.rows == TILE_TOKENS * group else (3,)
+    # An empty lane costs as much as a full one.
+    return (6,) if tiling.rows == group else (6, 3)
 
 
 def attend(
@@ -48,7 +47,7 @@ def attend(
 ) -> tuple[Float[Array, "items tile_rows dim"], Float[Array, "items tile_rows"]]:
     _, _, page_size, dim = pool.shape
     per_block = tiling.block // page_size
-    widths = [min(lanes, len(items.blocks)) for lanes in _lanes(group, tiling, backend)]
+    widths = [min(lanes, len(items.blocks)) for lanes in _lanes(group, tiling)]
     items = jax.tree.map(lambda field: jnp.pad(field, (0, widths[-1] - 1)), items)
 
     def product(subscripts: str, a: Array, b: Array) -> Array:
