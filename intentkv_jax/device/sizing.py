@@ -12,7 +12,8 @@ from intentkv_jax.model import ModelConfig, Split
 from intentkv_jax.scheduling.limits import Limits
 from intentkv_jax.settings import Settings
 
-CPU_STEPS = (1, 8, 32, 128, 256)
+CPU_STEPS = (8, 32, 128, 256)
+"""One token alone is slower there than eight, since XLA does not spread its products over the cores."""
 ACCELERATOR_STEPS = (1, 16, 64, 128, 256, 384, 512, 1024, 2048)
 MAX_TABLE_ENTRIES = 2**28
 MAX_INDEX = 2**31 - 2**20

@@ -22,6 +22,11 @@ def test_full_cache_equals_transformers(start, tmp_path, kind):
     assert engine.stats().evicted_pages == 0
 
 
+def test_steps_of_one_token_equal_transformers(start, tiny):
+    engine = start(policy="full", max_step_tokens=1, max_sequences=1)
+    assert_matches(tiny, engine.encode(session(1)), engine.generate(session(1), **ASK))
+
+
 def test_pruned_cache_equals_masked_attention(start, tiny, policy, pruned):
     engine = start(policy=policy)
     prompt, reply = engine.encode(session(6)), engine.generate(session(6), **ASK)
