@@ -200,13 +200,16 @@ class Forward(NamedTuple):
             partial(conclude, policy=policy),
         )
 
-    def fused(self, decoder: Decoder, outputs: Any) -> jax.stages.Wrapped:
-        """One program over all devices. `outputs` are the specs of what `conclude` gives beside the cache."""
+    def fused(self, decoder: Decoder) -> jax.stages.Wrapped:
+        """One program over all devices."""
         inputs = (decoder.specs, PARTS, WHOLE, WHOLE, WHOLE)
-        return decoder.split.jit_each(self.__call__, inputs, (PARTS, outputs), donate_argnums=1)
+        return decoder.split.jit_each(self.__call__, inputs, (PARTS, OUTPUT_SPECS), donate_argnums=1)
 
     def staged(self, decoder: Decoder, outputs: Any, **options: Any) -> "Forward":
-        """A program for each stage. All layers share one, so it compiles quickly."""
+        """A program for each stage. All layers share one, so it compiles quickly.
+
+        `outputs` are the specs of what `conclude` gives beside the cache.
+        """
         jit: Any = partial(decoder.split.jit_each, **options)
         specs = decoder.specs
         ends = specs.replace(layers=())

@@ -14,7 +14,7 @@ from pallas_kernels import Backend, Pool, gather_pages
 
 def table_entries(limits: Limits) -> int:
     """On one device. The TPU kernel reads the table in windows of 1,024 entries."""
-    entries = limits.max_sequences * limits.heads // limits.devices * limits.table_width
+    entries = limits.max_sequences * limits.own_heads * limits.table_width
     return entries + -entries % 1024
 
 

@@ -36,7 +36,7 @@ class Runner:
         split = decoder.split
         self.cache = PagedCache.create(limits, split, decoder.dtype, policy.annotates)
         self.params = split.put(policy.params)
-        device, rank = np.divmod(split.by_head(np.arange(limits.heads, dtype=np.int32)), limits.heads // limits.devices)
+        device, rank = np.divmod(split.by_head(np.arange(limits.heads, dtype=np.int32)), limits.own_heads)
         self._first_offsets = device * table_entries(limits) + rank * limits.table_width
         self._evicted = np.zeros((limits.max_sequences, limits.heads), np.int32)
         # An accelerator wants one launch for the whole pass. The CPU loses nothing by a call a layer, and so
@@ -77,9 +77,7 @@ class Runner:
         programs, decoder, cache = self._programs, self._decoder, shapes_of(self.cache)
         inputs = (np.zeros(self._limits.max_sequences, np.int32), self._pack([], size))
         if not self._staged:
-            programs.define(
-                ("forward", size), forward.fused(decoder, OUTPUT_SPECS), decoder, cache, self.params, *inputs
-            )
+            programs.define(("forward", size), forward.fused(decoder), decoder, cache, self.params, *inputs)
             return
         ends, layers, params = decoder.replace(layers=()), decoder.layers, self.params
         stages: Any = forward.staged(decoder, OUTPUT_SPECS)
@@ -103,7 +101,7 @@ class Runner:
 
     def _offsets(self, seat: int) -> Int[np.ndarray, " heads"]:
         limits = self._limits
-        return self._first_offsets + seat * limits.heads // limits.devices * limits.table_width
+        return self._first_offsets + seat * limits.own_heads * limits.table_width
 
     def _entries(self, seat: int, slots: SlotMap) -> Int[np.ndarray, " n"]:
         """The table entry of each of `slots.pages()`."""

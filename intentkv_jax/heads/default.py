@@ -5,9 +5,8 @@ import logging
 import shutil
 from pathlib import Path
 
-from tqdm import tqdm
-
 from intentkv_jax.chat import Chat
+from intentkv_jax.console.progress import progress
 from intentkv_jax.errors import ModelError
 from intentkv_jax.folders import cache_folder
 from intentkv_jax.generated_sessions import study_messages
@@ -65,7 +64,7 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
 
     length = min(MAX_TOKENS, decoder.config.context_length)
     observer, sessions = Observer(decoder, length, backend), []
-    for seed in tqdm(range(SESSIONS), "Fitting the head", unit="session", leave=False, disable=None):
+    for seed in progress(range(SESSIONS), "Fitting the head", unit="session", leave=False, disable=None):
         tokens = _session_tokens(chat, seed)[:length]
         if turns := find_layout(tokens, chat.markers).turns:
             tokens = tokens[: turns[-1].start]
@@ -73,7 +72,7 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
             sessions.append(examples)
 
     recipe = PerHeadRecipe()
-    progress = recipe.begin(initial_params(POLICY, decoder.config))
-    while sessions and progress.epoch < recipe.epochs:
-        progress, _ = recipe.run_epoch(progress, sessions)
-    return Head(POLICY, "this one, at first start", fingerprint(decoder), progress.params)
+    state = recipe.begin(initial_params(POLICY, decoder.config))
+    while sessions and state.epoch < recipe.epochs:
+        state, _ = recipe.run_epoch(state, sessions)
+    return Head(POLICY, "this one, at first start", fingerprint(decoder), state.params)

@@ -146,7 +146,7 @@ def _rule_scores(
     pool: Array, memory: Array, columns: Array, end: Array, *, limits: Limits, split: Split, backend: Backend
 ) -> Array:
     """A block must begin with a live page, so `columns` count up from the first candidate."""
-    heads = limits.heads // limits.devices
+    heads = limits.own_heads
     pages = 1 + jnp.arange(heads)[:, None] * limits.max_columns + columns[None]
     pages = jnp.where(columns[None] < end, pages, SENTINEL).reshape(-1, SCORE_BLOCK // limits.page_size)
     head = jnp.arange(len(pages)) // (len(pages) // heads)

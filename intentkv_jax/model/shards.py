@@ -24,7 +24,7 @@ def arrangement(split: Split, name: str) -> tuple[int, Int[np.ndarray, " n"]] | 
     if not (split.mesh and name.startswith("layers.")):
         return None
     config, (_, layer, module, leaf) = split.config, name.split(".")
-    heads = np.reshape(split.order[int(layer)] if split.order else range(config.num_kv_heads), (split.devices, -1))
+    heads = split.placement.reshape(split.devices, config.num_layers, -1)[:, int(layer)] % config.num_kv_heads
 
     def entries(first: int, width: int) -> Int[np.ndarray, "devices n"]:
         return (first + heads[..., None] * width + np.arange(width)).reshape(split.devices, -1)

@@ -63,9 +63,13 @@ class Split:
         order = np.array(self.order or [range(heads)] * layers) + heads * np.arange(layers)[:, None]
         return np.int32(order.reshape(layers, self.devices, -1).swapaxes(0, 1).reshape(self.devices, -1))
 
+    @cached_property
+    def _places(self) -> Int[np.ndarray, " heads"]:
+        return np.argsort(self.placement, axis=None)
+
     def by_head(self, parts: np.ndarray, axis: int = 0) -> np.ndarray:
         """The devices' own heads, end to end along `axis`, in the model's order."""
-        return parts.take(np.argsort(self.placement, axis=None), axis) if self.mesh else parts
+        return parts.take(self._places, axis) if self.mesh else parts
 
     def sharding(self, specs: Any = WHOLE) -> Any:
         return jax.tree.map(partial(NamedSharding, self.mesh), specs) if self.mesh else None
@@ -93,9 +97,9 @@ class Split:
         """Within `on_each`: this device's heads."""
         return jnp.take(by_head, jnp.asarray(self.placement)[jax.lax.axis_index(AXIS)], axis) if self.mesh else by_head
 
-    def own_index(self, index: Int[Array, "..."], part: Array, foreign: int = NOWHERE) -> Int[Array, "..."]:
+    def own_index(self, index: Int[Array, "..."], part: Array) -> Int[Array, "..."]:
         """Within `on_each`: an index into an array of parts, as one into this device's `part`."""
         if not self.mesh:
             return index
         index -= jax.lax.axis_index(AXIS) * len(part)
-        return jnp.where((index >= 0) & (index < len(part)), index, foreign)
+        return jnp.where((index >= 0) & (index < len(part)), index, NOWHERE)

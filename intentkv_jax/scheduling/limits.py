@@ -34,6 +34,11 @@ class Limits:
     def devices(self) -> int:
         return len(self.placement)
 
+    @cached_property
+    def own_heads(self) -> int:
+        """On each device."""
+        return self.placement.shape[1]
+
     @property
     def pool_columns(self) -> int:
         """The pool's pages, for each head."""

@@ -5,14 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.folders import head_files, locate_model
+from intentkv_jax.folders import WEIGHTS, head_files, locate_model
 from intentkv_jax.settings import Settings
 
 FORMAT = 1
 # All other settings are taken to change the answers, so that a new one is guarded by default.
 SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache", "tensor_parallel_size")
 # Named, since a trainer's logs or this run's output may be in the folder too.
-FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*", "*.safetensors", "weights/**/*")
+FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*", "*.safetensors", f"{WEIGHTS}/**/*")
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
