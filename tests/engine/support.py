@@ -1,5 +1,6 @@
 """What the engine's tests share: sessions, a policy with very uneven heads, and a look at the slot maps."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import jax
@@ -66,13 +67,16 @@ def assert_same_reply(first, second, atol=2e-4):
 
 
 def assert_pages_add_up(scheduler):
-    """Every page is free or held, never both, and lies on its head's device."""
+    """Every page is free or held, never both, lies on its head's device, and is counted once for each holder."""
     allocator, cache = scheduler.sessions.allocator, scheduler.sessions.cache
     limits = scheduler._limits
     stride = limits.pool_pages // limits.devices + 1
-    held = np.zeros(limits.devices * stride, bool)
-    for holder in (*scheduler.running.values(), *cache.snapshots()):
-        held[holder.slots.pages()] = True
+    arrays = [array for holder in (*scheduler.running.values(), *cache.snapshots()) for array in holder.slots.arrays]
+    assert allocator._holders == Counter(map(id, arrays))
+    distinct = {id(array): array for array in arrays}.values()
+    counts = np.bincount(np.concatenate([np.zeros(0, int), *distinct]), minlength=limits.devices * stride)
+    np.testing.assert_array_equal(allocator._sharers, np.maximum(counts - 1, 0))
+    held = counts > 0
     for seat in scheduler.running.values():
         for device, pages in enumerate(seat.slots.dense()[limits.placement]):
             assert (pages[pages != 0] // stride == device).all()
