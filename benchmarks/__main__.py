@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.plot import write_plot
-from serve.demo import MODEL
+from serve.cli.demo import MODEL
 
 type Part = tuple[str, list[object]]
 """The name that its rows go under, and a module with its arguments."""

@@ -11,8 +11,8 @@ import jax
 import numpy as np
 
 from intentkv_jax import Engine
-from intentkv_jax.balance import TOKENS, balanced, measure_load, waste
-from intentkv_jax.model import Split
+from intentkv_jax.engine.balance import TOKENS, balanced, measure_load, waste
+from intentkv_jax.model import TensorSplit
 from train.traces import read_traces, render
 
 
@@ -27,7 +27,7 @@ def main() -> None:
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", args.devices)
     with Engine.from_pretrained(args.model, max_model_len=TOKENS) as trial:
-        plain = Split.over(trial.config, args.devices)
+        plain = TensorSplit.over(trial.config, args.devices)
         better = balanced(plain, measure_load(trial))
     with Engine.from_pretrained(args.model, budget=args.budget) as engine:
         for traces in args.traces:

@@ -21,10 +21,10 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from intentkv_jax.console.command import Parser, positive, run_command
-from intentkv_jax.errors import IntentKVError
-from serve.http.command import KEY_VARIABLES, add_arguments
-from serve.options import settings_from
+from intentkv_jax.api.errors import IntentKVError
+from intentkv_jax.utils.command import Parser, positive, run_command
+from serve.cli.options import settings_from
+from serve.cli.serve import KEY_VARIABLES, add_arguments
 
 # The client always sends a temperature of 0.7 but no top_k, so a default top_k of 1 makes it greedy.
 SERVER_FLAGS = ("--yarn-factor", "4", "--yarn-original-length", "32768", "--override-generation-config", '{"top_k": 1}')

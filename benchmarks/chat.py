@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from intentkv_jax.api.request import Request
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.loading import load_tokenizer
-from intentkv_jax.request import Request
 from train.traces import read_traces
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from intentkv_jax.generated_sessions import generate_session
-from intentkv_jax.settings import POLICIES
-from serve.demo import MODEL
+from intentkv_jax.api.settings import POLICIES
+from intentkv_jax.calibration.study_sessions import generate_session
+from serve.cli.demo import MODEL
 
 
 def timed(*words: object) -> dict:

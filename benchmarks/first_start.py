@@ -8,7 +8,7 @@ import jax
 
 from benchmarks.random_qwen import random_decoder
 from benchmarks.shapes import SHAPES, shape_chat
-from intentkv_jax.heads.default import fit_on_generated_sessions
+from intentkv_jax.calibration.default_head import fit_on_generated_sessions
 from pallas_kernels import Backend
 
 

@@ -17,10 +17,10 @@ from benchmarks import research
 from benchmarks.random_qwen import random_engine
 from benchmarks.shapes import QWEN3_8B, SHAPES
 from benchmarks.workloads import POOL_BYTES
+from intentkv_jax.cache.limits import Limits
 from intentkv_jax.device import sizing
 from intentkv_jax.device.paged_cache import PagedCache
 from intentkv_jax.device.programs import Programs
-from intentkv_jax.scheduling.limits import Limits
 from pallas_kernels import Backend
 
 NARROW = QWEN3_8B | {"hidden_size": 8, "intermediate_size": 8, "vocab_size": 1024}

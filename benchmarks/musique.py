@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from intentkv_jax import Engine
-from intentkv_jax.console.command import positive, run_command
-from intentkv_jax.console.files import check_outputs
-from intentkv_jax.console.progress import progress
-from intentkv_jax.settings import Settings
-from serve.evaluate import Contenders, add_comparison_flags, contenders
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.utils.command import positive, run_command
+from intentkv_jax.utils.files import check_outputs
+from intentkv_jax.utils.progress import progress
+from serve.cli.evaluate import Contenders, add_comparison_flags, contenders
+from serve.cli.options import load_engine
 from serve.figures import format_size
-from serve.options import load_engine
 from train.evaluation.errors import EvaluationError
 from train.evaluation.intervals import estimate
 from train.evaluation.report import Row, heading, label, table, write_json

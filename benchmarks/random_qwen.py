@@ -9,14 +9,14 @@ import numpy as np
 
 from benchmarks.shapes import QWEN3_SAMPLING, SHAPES, shape_chat
 from intentkv_jax import Engine, Settings
-from intentkv_jax.balance import balance
 from intentkv_jax.chat import Chat
 from intentkv_jax.device.sizing import choose_dtype, claim_gpu_memory
-from intentkv_jax.heads.head import Head, initial_params
+from intentkv_jax.engine.balance import balance
 from intentkv_jax.model import Decoder, ModelConfig
 from intentkv_jax.policies import Candidates, Scores
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
+from intentkv_jax.policies.retention_head import RetentionHead, initial_params
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def random_engine(shape: str, policy: str, chat: Chat | None = None, **settings:
     decoder, own = random_decoder(shape, settings.get("tensor_parallel_size", 1)), None
     learned: dict[str, Any] = {"intentkv": Uneven, "paper": Paper}
     if policy in learned:
-        own = learned[policy](Head(policy, shape, "", initial_params(policy, decoder.config)))
+        own = learned[policy](RetentionHead(policy, shape, "", initial_params(policy, decoder.config)))
     else:
         settings["policy"] = policy
     about = {

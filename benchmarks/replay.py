@@ -17,9 +17,9 @@ import numpy as np
 
 from benchmarks.shapes import SHAPES, shape_chat
 from benchmarks.workloads import Script, recorded_scripts, research_script
+from intentkv_jax.api.settings import POLICIES, Settings
 from intentkv_jax.chat import Chat
 from intentkv_jax.model import find_model, read_config
-from intentkv_jax.settings import POLICIES, Settings
 
 type Generate = Callable[[int, np.ndarray, int], Sequence[int]]
 """(the session's index, its prompt, the reply's length) -> the reply. Each session calls from its own thread."""

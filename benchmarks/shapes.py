@@ -3,8 +3,8 @@
 from functools import cache
 from typing import Any
 
+from benchmarks.byte_tokenizer import byte_tokenizer
 from intentkv_jax.chat import Chat
-from intentkv_jax.synthetic import byte_tokenizer
 
 QWEN3_8B: dict[str, Any] = {
     "model_type": "qwen3",

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from intentkv_jax.api.request import Request
 from intentkv_jax.cache.prefix import common_length
 from intentkv_jax.chat import Chat
-from intentkv_jax.request import Request
 from train.traces import read_traces, render
 
 SYSTEM, TURNS, INPUT, OUTPUT = 1000, 20, 2600, 500

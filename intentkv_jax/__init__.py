@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from intentkv_jax.errors import EngineStoppedError, IntentKVError, ModelError, RequestError, SettingsError
-from intentkv_jax.reply import Delta, Logprob, Reply, ToolCall, Usage
-from intentkv_jax.request import Request
-from intentkv_jax.settings import Settings
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.errors import EngineStoppedError, IntentKVError, ModelError, RequestError, SettingsError
+from intentkv_jax.api.reply import Delta, Logprob, Reply, ToolCall, Usage
+from intentkv_jax.api.request import Request
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.api.stats import Stats
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

@@ -17,6 +17,8 @@ class Backend:
 
     kernels: Path = "xla"
     platform: str = "cpu"
+    failed: frozenset[str] = frozenset()
+    """The operations whose kernel did not match its reference on this device. They take the XLA path."""
 
     @classmethod
     def choose(cls, kernels: str = "auto") -> "Backend":

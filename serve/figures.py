@@ -1,6 +1,6 @@
 """Figures and sizes, as the batch summary and the demo show them."""
 
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.stats import Stats
 
 
 def figures(stats: Stats, seconds: float) -> dict[str, float]:

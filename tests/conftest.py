@@ -12,6 +12,8 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+pytest_plugins = ["tests.engine.fixtures"]
+
 DATA = Path(os.environ.get("INTENTKV_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from intentkv_jax.synthetic import byte_tokenizer
+from benchmarks.byte_tokenizer import byte_tokenizer
 
 ARCHITECTURES = {"qwen3": "Qwen3ForCausalLM", "qwen2": "Qwen2ForCausalLM", "llama": "LlamaForCausalLM"}
 DEFAULTS = {

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from intentkv_jax.console.command import MODEL_HELP, Parser, positive, run_command
-from intentkv_jax.settings import ABLATIONS, DTYPES, Settings
+from intentkv_jax.api.settings import ABLATIONS, DTYPES, Settings
+from intentkv_jax.utils.command import MODEL_HELP, Parser, positive, run_command
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # This imports jax, which --help should not wait for.
-    from train.training import Options, train
+    from train.recipes.training import Options, train
 
     options = Options(**{field.name: getattr(args, field.name) for field in fields(Options)})
     train(args.model, args.data, args.out, options, args.devices)

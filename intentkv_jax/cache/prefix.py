@@ -16,8 +16,8 @@ import numpy as np
 
 from intentkv_jax.cache.allocator import PageAllocator
 from intentkv_jax.cache.slot_map import SlotMap
-from intentkv_jax.policies.statistics import Tally
-from intentkv_jax.turns import Tokens
+from intentkv_jax.chat.turns import Tokens
+from intentkv_jax.policies.statistics import StatisticState
 
 HOST_BYTES = 2**31
 """Snapshots are dropped when their bookkeeping on the host passes this size."""
@@ -38,7 +38,7 @@ def common_length(a: Tokens, b: Tokens) -> int:
     return int(differs.argmax()) if differs.any() else length
 
 
-class Standing(IntEnum):
+class ReclaimOrder(IntEnum):
     """The order in which snapshots are reclaimed."""
 
     SUPERSEDED = 0
@@ -55,10 +55,10 @@ class Snapshot:
     tail: bytes
     """The int32 tokens after the boundary."""
     slots: SlotMap
-    tally: Tally
+    tally: StatisticState
     is_system: bool = False
     """It ends with a system span, which many sessions share: none of them supersedes it."""
-    standing: Standing = Standing.CURRENT
+    standing: ReclaimOrder = ReclaimOrder.CURRENT
     last_used: int = 0
     host_bytes: int = field(init=False)
 
@@ -77,7 +77,7 @@ class PrefixCache:
         self._allocator = allocator
         self._by_key: dict[bytes, list[Snapshot]] = {}
         # Dicts as ordered sets, least recently used first.
-        self._by_standing: list[dict[Snapshot, None]] = [{} for _ in Standing]
+        self._by_standing: list[dict[Snapshot, None]] = [{} for _ in ReclaimOrder]
         self._host_bytes = 0
 
     def snapshots(self) -> list[Snapshot]:
@@ -100,7 +100,7 @@ class PrefixCache:
         following = filed[at] if at < len(filed) else None
         if following and following.tail.startswith(snapshot.tail) and following.is_system >= snapshot.is_system:
             self._allocator.release(snapshot.slots)
-            self.touch(following, Standing.CURRENT)
+            self.touch(following, ReclaimOrder.CURRENT)
             return
         filed.insert(at, snapshot)
         self._by_standing[snapshot.standing][snapshot] = None
@@ -110,7 +110,7 @@ class PrefixCache:
             self._drop(filed[at - 1])
         self._drop_until(lambda: self._host_bytes <= HOST_BYTES, lambda _: False)
 
-    def touch(self, snapshot: Snapshot, standing: Standing | None = None) -> None:
+    def touch(self, snapshot: Snapshot, standing: ReclaimOrder | None = None) -> None:
         """Mark a snapshot as just used, and perhaps change its standing."""
         del self._by_standing[snapshot.standing][snapshot]
         snapshot.standing = snapshot.standing if standing is None else standing

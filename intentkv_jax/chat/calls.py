@@ -4,8 +4,8 @@ import json
 import re
 import uuid
 
+from intentkv_jax.api.reply import ToolCall
 from intentkv_jax.chat.values import parse_object
-from intentkv_jax.reply import ToolCall
 
 _USUAL_FORM = re.compile(r'\{\s*"name"\s*:\s*"[^"]*"\s*,\s*"arguments"\s*:(.*)\}', re.DOTALL)
 _ESCAPE = re.compile(r"\\.")

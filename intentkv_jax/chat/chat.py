@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from intentkv_jax.api.errors import ModelError
+from intentkv_jax.api.request import Request
 from intentkv_jax.chat.encoder import Encoder
 from intentkv_jax.chat.grammar import Grammar, GrammarCompiler
 from intentkv_jax.chat.loading import load_tokenizer
@@ -15,11 +17,9 @@ from intentkv_jax.chat.reader import ReplyReader
 from intentkv_jax.chat.splitter import Splitter, Thinking
 from intentkv_jax.chat.tags import END_THINK, THINK
 from intentkv_jax.chat.template import Template
+from intentkv_jax.chat.turns import Tokens
 from intentkv_jax.chat.values import Copier, refuse
 from intentkv_jax.chat.vocabulary import Vocabulary
-from intentkv_jax.errors import ModelError
-from intentkv_jax.request import Request
-from intentkv_jax.turns import Tokens
 
 # Enough tokens to hold a think tag and its line breaks, even at one byte each.
 _PROMPT_TAIL = 16

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from intentkv_jax.chat.turns import Tokens
 from intentkv_jax.chat.vocabulary import Vocabulary
-from intentkv_jax.turns import Tokens
 
 CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 300  # The key, the array's header and the dictionary's slot.

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
+from intentkv_jax.api.errors import RequestError
 from intentkv_jax.chat.lark import json_rules, reply_grammar
 from intentkv_jax.chat.options import ReplyOptions
 from intentkv_jax.chat.splitter import Thinking
 from intentkv_jax.chat.values import refuse
 from intentkv_jax.chat.vocabulary import Vocabulary
-from intentkv_jax.errors import RequestError
 
 
 class Grammar:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 
 
 def load_tokenizer(folder: Path) -> Any:

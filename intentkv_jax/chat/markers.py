@@ -1,10 +1,10 @@
 """The token ids that open each kind of message, derived from the template."""
 
+from intentkv_jax.api.errors import RequestError
 from intentkv_jax.chat.encoder import Encoder
 from intentkv_jax.chat.template import SYSTEM, TOOL_RESULT, USER, Template, tool_round
+from intentkv_jax.chat.turns import Markers
 from intentkv_jax.chat.vocabulary import Vocabulary
-from intentkv_jax.errors import RequestError
-from intentkv_jax.turns import Markers
 
 
 def find_markers(template: Template, encoder: Encoder, vocabulary: Vocabulary) -> Markers | None:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from intentkv_jax.api.errors import RequestError
 from intentkv_jax.chat.values import (
     MAX_VALUES,
     Copier,
@@ -12,7 +13,6 @@ from intentkv_jax.chat.values import (
     parse_object,
     refuse,
 )
-from intentkv_jax.errors import RequestError
 
 type Message = dict[str, Any]
 

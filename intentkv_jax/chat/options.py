@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from intentkv_jax.api.request import Request
 from intentkv_jax.chat.values import describe, expect, expect_name, refuse
-from intentkv_jax.request import Request
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from itertools import filterfalse
 from typing import Literal
 
+from intentkv_jax.api.reply import Delta, FinishReason
 from intentkv_jax.chat.scanner import Scanner
 from intentkv_jax.chat.splitter import Splitter
 from intentkv_jax.chat.vocabulary import Vocabulary
-from intentkv_jax.reply import Delta, FinishReason
 
 
 class ReplyReader:

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
+from intentkv_jax.api.reply import Delta, ToolCall
 from intentkv_jax.chat.calls import ends_in_string, parse_call
 from intentkv_jax.chat.scanner import Scanner
 from intentkv_jax.chat.tags import CALL, END_CALL, END_THINK, THINK
-from intentkv_jax.reply import Delta, ToolCall
 
 
 class Thinking(Enum):

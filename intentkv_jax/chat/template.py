@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from intentkv_jax.api.errors import ModelError, RequestError
 from intentkv_jax.chat.inline_tools import inline_tools
 from intentkv_jax.chat.messages import Message
 from intentkv_jax.chat.tags import CALL, END_THINK
 from intentkv_jax.chat.values import expect, refuse
-from intentkv_jax.errors import ModelError, RequestError
 
 SYSTEM: Message = {"role": "system", "content": "probe-system"}
 USER: Message = {"role": "user", "content": "probe-user"}

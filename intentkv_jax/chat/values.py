@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 
 MAX_CHARACTERS = 8_000_000
 MAX_VALUES = 500_000

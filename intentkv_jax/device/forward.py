@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from intentkv_jax.cache.limits import MAX_OBSERVED_CHUNKS, Limits
 from intentkv_jax.device.paged_cache import PagedCache
 from intentkv_jax.model import Decoder, Layer
 from intentkv_jax.model.decoder import Hidden, Queries
@@ -16,7 +17,6 @@ from intentkv_jax.model.rope import Rotation
 from intentkv_jax.model.split import NOWHERE, PARTS, WHOLE
 from intentkv_jax.policies import Policy
 from intentkv_jax.policies.statistics import AttentionReceived, QueryMemory
-from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits
 from pallas_kernels import Backend, Segments, Work, attention_received, paged_attention, plan_attention
 
 SAMPLED = -1

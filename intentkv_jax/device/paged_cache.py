@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from intentkv_jax.model.split import PARTS, Split
-from intentkv_jax.scheduling.limits import Limits
+from intentkv_jax.cache.limits import Limits
+from intentkv_jax.model.split import PARTS, TensorSplit
 from pallas_kernels import Backend, Pool, gather_pages
 
 
@@ -31,7 +31,7 @@ class PagedCache(NamedTuple):
     """What the policy noted of each row when it was written."""
 
     @classmethod
-    def create(cls, limits: Limits, split: Split, dtype: DTypeLike, annotated: bool) -> "PagedCache":
+    def create(cls, limits: Limits, split: TensorSplit, dtype: DTypeLike, annotated: bool) -> "PagedCache":
         pages, parts = limits.pool_pages + limits.devices, split.sharding(PARTS)
         return cls(
             jnp.zeros((pages, 2, limits.page_size, split.config.head_dim), dtype, device=parts),
@@ -40,19 +40,21 @@ class PagedCache(NamedTuple):
         )
 
 
-def set_entries(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: Split) -> PagedCache:
+def set_entries(
+    cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: TensorSplit
+) -> PagedCache:
     entries, pages = split.own_index(entries, cache.table), split.own_index(pages, cache.pool)
     return cache._replace(table=cache.table.at[entries].set(pages, mode="drop"))
 
 
-def add_pages(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: Split) -> PagedCache:
+def add_pages(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: TensorSplit) -> PagedCache:
     """Hand out fresh pages. They are cleared because a masked NaN would still reach the output: 0 * NaN."""
     pool = cache.pool.at[split.own_index(pages, cache.pool)].set(0, mode="drop")
     return set_entries(cache._replace(pool=pool), entries, pages, split)
 
 
 def copy_pages(
-    cache: PagedCache, source: Int[Array, " heads"], target: Int[Array, " heads"], split: Split, backend: Backend
+    cache: PagedCache, source: Int[Array, " heads"], target: Int[Array, " heads"], split: TensorSplit, backend: Backend
 ) -> PagedCache:
     source, target = (split.own_index(split.own_heads(pages, 0), cache.pool) for pages in (source, target))
     # Fused with the write, the read would make XLA copy the whole pool.

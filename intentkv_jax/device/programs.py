@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 
-from intentkv_jax.folders import cache_folder
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.stats import Stats
+from intentkv_jax.utils.folders import cache_folder
 from pallas_kernels import Backend
 
 GPU_OPTIONS = {

@@ -9,20 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt
 
-from intentkv_jax.device.draw import SHORTLIST, Reach, Rows, SamplerState, draw, log_probabilities
+from intentkv_jax.api.sampling import SamplingParams
+from intentkv_jax.cache.limits import Limits, fit
 from intentkv_jax.device.programs import Programs
+from intentkv_jax.device.sampling import SHORTLIST, Rows, SamplerState, SamplingPath, draw, log_probabilities
 from intentkv_jax.model import Decoder
 from intentkv_jax.model.split import WHOLE
-from intentkv_jax.sampling import Sampling
-from intentkv_jax.scheduling.limits import Limits, fit
-from intentkv_jax.scheduling.step import Seat
+from intentkv_jax.scheduling.output import Seat
 
 GREEDY_BELOW = 1e-5
 """Dividing by a lower temperature could overflow."""
 
 
 @dataclass
-class Orders:
+class SamplingMetadata:
     """The tokens to draw in one step."""
 
     chunks: list[int] = field(default_factory=list)
@@ -33,15 +33,15 @@ class Orders:
     logprobs: bool = False
 
 
-class Drawn(NamedTuple):
+class SamplerOutput(NamedTuple):
     tokens: Int[Array, " rows"]
     logprobs: tuple[Array, Array, Array] | None
 
 
-def _reach(sampling: Sampling) -> Reach:
+def _reach(sampling: SamplingParams) -> SamplingPath:
     if sampling.temperature < GREEDY_BELOW or 0 < sampling.top_k <= SHORTLIST:
-        return Reach.SHORTLIST
-    return Reach.ALL if sampling.top_k <= 0 and sampling.top_p == 1 else Reach.SORTED
+        return SamplingPath.SHORTLIST
+    return SamplingPath.ALL if sampling.top_k <= 0 and sampling.top_p == 1 else SamplingPath.SORTED
 
 
 class Sampler:
@@ -55,7 +55,7 @@ class Sampler:
         self.state = self._put(SamplerState(jnp.zeros(seats, jnp.int32), jnp.zeros((seats, self._vocab), jnp.uint32)))
         # `Rows` for each seat, and for padding.
         self._integers, self._reals = np.zeros((5, seats + 1), np.uint32), np.ones((6, seats + 1), np.float32)
-        self._reaches = [Reach.SHORTLIST] * seats
+        self._reaches = [SamplingPath.SHORTLIST] * seats
         words = -(-self._vocab // 32)
         self._anything = {size: self._put(np.full((size, words), 2**32 - 1, np.uint32)) for size in self._sizes}
 
@@ -72,11 +72,13 @@ class Sampler:
             indices, scores = np.zeros(size, np.int32), jax.ShapeDtypeStruct((size, self._vocab), jnp.float32)
             programs.define(("logits", size), jit(logits, (specs, WHOLE, WHOLE)), self._decoder, hidden, indices)
             programs.define(("logprobs", size), jit(partial(log_probabilities, known=known)), scores, indices)
-            for reach in Reach:
+            for reach in SamplingPath:
                 function = jit(partial(draw, known=known, reach=reach), donate_argnums=0)
-                programs.define(("draw", size, reach), function, self.state, scores, self._pack(Orders(), size))
+                programs.define(
+                    ("draw", size, reach), function, self.state, scores, self._pack(SamplingMetadata(), size)
+                )
 
-    def admit(self, seat: Seat, s: Sampling) -> None:
+    def admit(self, seat: Seat, s: SamplingParams) -> None:
         """Note how a newly seated sequence is sampled, and give the device what its penalties need."""
         temperature = s.temperature if s.temperature >= GREEDY_BELOW else 0
         penalties = s.repetition_penalty, s.presence_penalty, s.frequency_penalty
@@ -89,19 +91,19 @@ class Sampler:
             counts[prompt] |= 1
             self.state = self._programs["counts"](self.state, np.int32(seat.index), counts)
 
-    def sample(self, hidden: Float[Array, "seats hidden"], orders: Orders) -> Drawn:
+    def sample(self, hidden: Float[Array, "seats hidden"], orders: SamplingMetadata) -> SamplerOutput:
         size = fit(self._sizes, len(orders.chunks))
         chunks = np.zeros(size, np.int32)
         chunks[: len(orders.chunks)] = orders.chunks
         logits = self._programs["logits", size](self._decoder, hidden, chunks)
         reach = max(map(self._reaches.__getitem__, orders.seats))
         self.state, tokens = self._programs["draw", size, reach](self.state, logits, self._pack(orders, size))
-        drawn = Drawn(tokens, self._programs["logprobs", size](logits, tokens) if orders.logprobs else None)
+        drawn = SamplerOutput(tokens, self._programs["logprobs", size](logits, tokens) if orders.logprobs else None)
         for array in jax.tree.leaves(drawn):
             array.copy_to_host_async()
         return drawn
 
-    def _pack(self, orders: Orders, size: int) -> Rows:
+    def _pack(self, orders: SamplingMetadata, size: int) -> Rows:
         seats = np.array(orders.seats + [self._seats] * (size - len(orders.seats)))
         integers, allowed = self._integers.take(seats, axis=1), self._anything[size]
         integers[0], integers[1, : len(orders.positions)] = seats, orders.positions

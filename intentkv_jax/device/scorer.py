@@ -7,17 +7,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from intentkv_jax.cache.limits import Limits, fit
+from intentkv_jax.cache.manager import Prune
 from intentkv_jax.cache.slot_map import ranks
+from intentkv_jax.chat.turns import Turn
 from intentkv_jax.device.paged_cache import PagedCache
 from intentkv_jax.device.programs import Programs
-from intentkv_jax.model import Split
+from intentkv_jax.model import TensorSplit
 from intentkv_jax.model.split import PARTS, WHOLE
-from intentkv_jax.policies.base import Candidates, Place, Policy
+from intentkv_jax.policies.base import Candidates, Policy, PrunePoint
 from intentkv_jax.policies.statistics import AttentionReceived, Value
-from intentkv_jax.scheduling.limits import Limits, fit
-from intentkv_jax.scheduling.sessions import Prune
-from intentkv_jax.scheduling.step import Seat
-from intentkv_jax.turns import Turn
+from intentkv_jax.scheduling.output import Seat
 from pallas_kernels import SCORE_BLOCK, SENTINEL, Backend
 
 
@@ -27,7 +27,7 @@ class Scorer:
         policy: Policy,
         cache: PagedCache,
         params: Any,
-        split: Split,
+        split: TensorSplit,
         limits: Limits,
         backend: Backend,
         programs: Programs,
@@ -56,7 +56,7 @@ class Scorer:
                     head=head,
                     statistic=statistic,
                     params=params,
-                    place=Place(*place),
+                    place=PrunePoint(*place),
                     heads=limits.heads,
                     max_columns=limits.max_columns,
                     backend=backend,
@@ -64,7 +64,7 @@ class Scorer:
                 )
             )
 
-        statistic, place = np.zeros(self._shape, np.float32), np.zeros(len(Place._fields), np.int32)
+        statistic, place = np.zeros(self._shape, np.float32), np.zeros(len(PrunePoint._fields), np.int32)
         program = split.jit(score, (PARTS, WHOLE, PARTS, WHOLE, WHOLE), PARTS)
         for size in self._sizes if policy.evicts else ():
             pages, head = (jax.ShapeDtypeStruct(shape, np.int32) for shape in ((size, self._per_block), (size,)))

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import psutil
 from jax.typing import DTypeLike
 
-from intentkv_jax.errors import SettingsError
-from intentkv_jax.model import ModelConfig, Split
-from intentkv_jax.scheduling.limits import Limits
-from intentkv_jax.settings import Settings
+from intentkv_jax.api.errors import SettingsError
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.cache.limits import Limits
+from intentkv_jax.model import ModelConfig, TensorSplit
 
 CPU_STEPS = (8, 32, 128, 256)
 """One token alone is slower there than eight, since XLA does not spread its products over the cores."""
@@ -43,7 +43,7 @@ def check_context(settings: Settings, config: ModelConfig) -> int:
     return length
 
 
-def choose_limits(settings: Settings, split: Split, dtype: DTypeLike) -> Limits:
+def choose_limits(settings: Settings, split: TensorSplit, dtype: DTypeLike) -> Limits:
     """Call this with the weights already in place. Sizes in here are those of one device."""
     on_cpu = jax.default_backend() == "cpu"
     config, (devices, heads), page_size = split.config, split.placement.shape, settings.page_size

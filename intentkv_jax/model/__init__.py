@@ -5,13 +5,13 @@ from intentkv_jax.model.decoder import Decoder, Layer
 from intentkv_jax.model.folder import read_config, read_generation_config
 from intentkv_jax.model.hub import find_model
 from intentkv_jax.model.loading import convert, load_decoder
-from intentkv_jax.model.split import Split
+from intentkv_jax.model.split import TensorSplit
 
 __all__ = [
     "Decoder",
     "Layer",
     "ModelConfig",
-    "Split",
+    "TensorSplit",
     "convert",
     "find_model",
     "load_decoder",

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import weight_shapes
-from intentkv_jax.stored import Format, read_arrays
+from intentkv_jax.utils.checkpoints import Format, read_arrays
 
 CHECKPOINT = Format("intentkv.json", version=1, remedy="convert the model again")
 """Raise the version when a name, a shape or a row order in `weight_shapes` changes."""

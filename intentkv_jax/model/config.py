@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model.rope import Llama3Rope, Rope, YarnRope
 
 ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Float32, Int, PRNGKeyArray
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.rope import Rotation, rotate
 from intentkv_jax.model.shards import fetch, place, weight_spec
-from intentkv_jax.model.split import AXIS, Split
+from intentkv_jax.model.split import AXIS, TensorSplit
 
 type Queries = Float[Array, "tokens heads dim"]
 type Rows = Float[Array, "tokens kv_heads dim"]
@@ -130,14 +130,14 @@ class Decoder(struct.PyTreeNode):
     On several devices `embed` and the layers run within `split.on_each`, and `logits` outside it.
     """
 
-    split: Split = struct.field(pytree_node=False)
+    split: TensorSplit = struct.field(pytree_node=False)
     embedding: Float[Array, "vocab hidden"]
     layers: tuple[Layer, ...]
     norm: dict[str, Array]
     head: Float[Array, "vocab hidden"] | None
 
     @classmethod
-    def from_weights(cls, split: Split, weights: Mapping[str, Any]) -> Self:
+    def from_weights(cls, split: TensorSplit, weights: Mapping[str, Any]) -> Self:
         """`weights` holds the arrays that `weight_shapes` lists, placed for `split`, all of one dtype."""
         config, tree = split.config, traverse_util.unflatten_dict(dict(weights), sep=".")
         layers = tuple(Layer(config, split.devices, tree["layers"][str(index)]) for index in range(config.num_layers))
@@ -146,7 +146,7 @@ class Decoder(struct.PyTreeNode):
     @classmethod
     def random(cls, config: ModelConfig, dtype: DTypeLike, seed: int = 0, devices: int = 1) -> Self:
         """Random weights that keep activations near unit size, made on the device."""
-        key, split, weights = jax.random.key(seed), Split.over(config, devices), {}
+        key, split, weights = jax.random.key(seed), TensorSplit.over(config, devices), {}
         for index, (name, shape) in enumerate(weight_shapes(config).items()):
             if len(shape) == 2:
                 weight = _random_matrix(key, index, shape, jnp.dtype(dtype))
@@ -178,7 +178,7 @@ class Decoder(struct.PyTreeNode):
         weights = zip(jax.tree.leaves(self.names), jax.tree.leaves(self), strict=True)
         return [(weight.shape, fetch(self.split, name, weight, count)) for name, weight in weights if weight.ndim == 2]
 
-    def with_heads_as(self, split: Split) -> Self:
+    def with_heads_as(self, split: TensorSplit) -> Self:
         """The same model, with its heads dealt to the same devices in another order. This one is used up."""
 
         def move(name: str, weight: Array) -> Array:

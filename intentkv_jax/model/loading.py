@@ -10,23 +10,23 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Float
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model.checkpoint import CHECKPOINT, read_checkpoint
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import Decoder
 from intentkv_jax.model.folder import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, read_config
 from intentkv_jax.model.hub import find_model
 from intentkv_jax.model.shards import place
-from intentkv_jax.model.split import Split
+from intentkv_jax.model.split import TensorSplit
 from intentkv_jax.model.weights import read_safetensors
-from intentkv_jax.stored import new_folder
+from intentkv_jax.utils.checkpoints import new_folder
 
 DTYPES = ("bfloat16", "float16", "float32")
 
 
 def load_decoder(folder: str | Path, config: ModelConfig, dtype: DTypeLike, devices: int = 1) -> Decoder:
     """Put the folder's weights on the devices, one at a time, from safetensors or from a converted checkpoint."""
-    dtype, split = _float_dtype(dtype), Split.over(config, devices)
+    dtype, split = _float_dtype(dtype), TensorSplit.over(config, devices)
     weights: dict[str, jax.Array] = {}
     previous = None
     for name, stored in _read_weights(Path(folder).resolve(), config):

@@ -1,14 +1,14 @@
-"""Cuts each weight into the parts that a `Split` gives the devices."""
+"""Cuts each weight into the parts that a `TensorSplit` gives the devices."""
 
 import jax
 import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
-from intentkv_jax.model.split import COLUMNS, PARTS, WHOLE, Split
+from intentkv_jax.model.split import COLUMNS, PARTS, WHOLE, TensorSplit
 
 
-def weight_spec(split: Split, name: str) -> PartitionSpec:
+def weight_spec(split: TensorSplit, name: str) -> PartitionSpec:
     match name.split(".")[-2:]:
         case ["embedding" | "head"] if split.config.vocab_size % split.devices == 0:
             return PARTS
@@ -19,7 +19,7 @@ def weight_spec(split: Split, name: str) -> PartitionSpec:
     return WHOLE
 
 
-def arrangement(split: Split, name: str) -> tuple[int, Int[np.ndarray, " n"]] | None:
+def arrangement(split: TensorSplit, name: str) -> tuple[int, Int[np.ndarray, " n"]] | None:
     """An axis of the weight, and its entries in the order that the devices hold them. None is the stored order."""
     if not (split.mesh and name.startswith("layers.")):
         return None
@@ -42,14 +42,14 @@ def arrangement(split: Split, name: str) -> tuple[int, Int[np.ndarray, " n"]] | 
     return None
 
 
-def place(split: Split, name: str, stored: np.ndarray) -> Array:
+def place(split: TensorSplit, name: str, stored: np.ndarray) -> Array:
     """Each device is sent its own part alone."""
     if arranged := arrangement(split, name):
         stored = stored.take(arranged[1], axis=arranged[0])
     return jax.device_put(stored, split.sharding(weight_spec(split, name)))
 
 
-def fetch(split: Split, name: str, weight: Array, rows: int | None = None) -> np.ndarray:
+def fetch(split: TensorSplit, name: str, weight: Array, rows: int | None = None) -> np.ndarray:
     """A placed weight, or its first `rows`, as it is stored."""
     match arrangement(split, name):
         case 0, order if rows:

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int
 
-from intentkv_jax.errors import SettingsError
+from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.model.config import ModelConfig
 
 AXIS = "devices"
@@ -25,7 +25,7 @@ NOWHERE = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Split:
+class TensorSplit:
     """Each device has an equal share of every layer's KV heads, with their query heads, and of its MLP.
 
     With no mesh there is one device, and every method does the plain thing.

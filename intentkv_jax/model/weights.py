@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import weight_shapes
 from intentkv_jax.model.folder import SINGLE_SHARD, shard_names

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from intentkv_jax.model.split import PARTS, WHOLE, Split
+from intentkv_jax.api.settings import Budget
+from intentkv_jax.model.split import PARTS, WHOLE, TensorSplit
 from intentkv_jax.policies.statistics import Statistic
 from pallas_kernels import SENTINEL, Backend, Pool, gather_pages, rule_scores
 
 type Scores = Float[Array, "blocks pages"]
 
 
-class Place(NamedTuple):
+class PrunePoint(NamedTuple):
     """Where a prune point lies in its session. All but `budget` are token positions."""
 
     input_start: Int[Array, ""]
@@ -48,11 +49,11 @@ class Candidates:
     statistic: Float[Array, "..."] | None
     """The value of the policy's statistic, with the current input in it."""
     params: Any
-    place: Place
+    place: PrunePoint
     heads: int
     max_columns: int
     backend: Backend
-    split: Split
+    split: TensorSplit
 
     @property
     def page_size(self) -> int:
@@ -123,6 +124,12 @@ class Policy(ABC):
     @property
     def params(self) -> Any:
         """Learned arrays. They reach `annotate` and `score` as arguments, so no program embeds them."""
+        return None
+
+    def budget_problem(self, budget: Budget | None) -> str | None:
+        """Why the policy cannot keep to `budget`, if it cannot."""
+        if budget == "auto" and self.evicts and not self.calibrated:
+            return f"An automatic budget needs the policy intentkv, not {self.name}."
         return None
 
     def annotate(self, params: Any, inputs: Float[Array, "tokens layers hidden"]) -> Float[Array, "tokens heads"]:

@@ -7,9 +7,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from intentkv_jax.heads import per_head
-from intentkv_jax.heads.head import Head
 from intentkv_jax.policies.base import Candidates, Policy, Scores
+from intentkv_jax.policies.networks import intentkv as network
+from intentkv_jax.policies.retention_head import RetentionHead
 from intentkv_jax.policies.statistics import QueryMemory
 
 NEEDED = 0.05
@@ -21,7 +21,7 @@ class IntentKV(Policy):
     name = "intentkv"
     annotates = True
     calibrated = True
-    head: Head
+    head: RetentionHead
     off: frozenset[str] = frozenset()
     """The parts to ablate."""
 
@@ -34,12 +34,12 @@ class IntentKV(Policy):
         return self.head.params
 
     def annotate(self, params: Any, inputs: Float[Array, "tokens layers hidden"]) -> Float[Array, "tokens heads"]:
-        return per_head.residual(params, per_head.normalise(inputs))
+        return network.residual(params, network.normalise(inputs))
 
     def score(self, candidates: Candidates) -> Scores:
         c, place, size = candidates, candidates.place, candidates.page_size
         age = place.input_start - (c.logical[..., None] * size + jnp.arange(size)[None, None])
-        terms = per_head.terms(c.params, c.head[:, None, None], c.rule(), age)
+        terms = network.terms(c.params, c.head[:, None, None], c.rule(), age)
         terms["residual"] = c.residuals()
         rows = sum((term for part, term in terms.items() if part not in self.off), jnp.zeros(age.shape))
         scores = rows.max(axis=2) - math.log(NEEDED)

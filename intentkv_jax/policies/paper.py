@@ -6,9 +6,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from intentkv_jax.heads.head import Head
-from intentkv_jax.heads.paper import Features, Residual
 from intentkv_jax.policies.base import Candidates, Policy, Scores
+from intentkv_jax.policies.networks.paper import Features, Residual
+from intentkv_jax.policies.retention_head import RetentionHead
 from intentkv_jax.policies.statistics import QueryMemory
 
 
@@ -17,7 +17,7 @@ class Paper(Policy):
     name = "paper"
     one_kept_set = True
     reads_input = True
-    head: Head
+    head: RetentionHead
     off: frozenset[str] = frozenset()
     """The paper's ablations: any of memory, cross-attention and residual."""
 

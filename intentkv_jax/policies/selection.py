@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from intentkv_jax.settings import Budget
-from intentkv_jax.turns import Layout, Turn
+from intentkv_jax.api.settings import Budget
+from intentkv_jax.chat.turns import Layout, Turn
 
 SINK_ROWS = 4
 """The first rows draw attention whatever they hold (Xiao et al., 2024)."""

@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 from jaxtyping import Float
 
-from intentkv_jax.turns import Turn
+from intentkv_jax.chat.turns import Turn
 
 type Value = Float[np.ndarray, "..."]
 
@@ -28,7 +28,7 @@ def _add(a: Value, b: Value) -> Value:
 
 
 @dataclass(frozen=True, eq=False)
-class Tally:
+class StatisticState:
     """A session's state of a statistic."""
 
     value: Value | None = None

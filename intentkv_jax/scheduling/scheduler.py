@@ -5,12 +5,12 @@ from collections.abc import Callable
 from itertools import islice
 from operator import attrgetter
 
-from intentkv_jax.cache.prefix import Snapshot, Standing
-from intentkv_jax.scheduling.limits import MAX_OBSERVED_CHUNKS, Limits, fit
-from intentkv_jax.scheduling.sequence import SPARE_COLUMNS, Sequence
-from intentkv_jax.scheduling.sessions import Hit, Sessions
-from intentkv_jax.scheduling.step import Chunk, Growth, Seat, Step
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.stats import Stats
+from intentkv_jax.cache.limits import MAX_OBSERVED_CHUNKS, Limits, fit
+from intentkv_jax.cache.manager import KVCacheManager, PrefixHit
+from intentkv_jax.cache.prefix import ReclaimOrder, Snapshot
+from intentkv_jax.cache.sequence import SPARE_COLUMNS, Sequence
+from intentkv_jax.scheduling.output import Chunk, Growth, SchedulerOutput, Seat
 
 REPLY_RESERVE = 256
 """Admission leaves room for this many more tokens of each reply. Reserving `max_tokens` would idle the pool."""
@@ -29,11 +29,11 @@ LOOK_AHEAD = 16
 
 class Scheduler:
     def __init__(self, limits: Limits, stats: Stats) -> None:
-        self.sessions = Sessions(limits)
+        self.sessions = KVCacheManager(limits)
         self.running: dict[Sequence, Seat] = {}
         """Oldest first."""
-        self._continuing: OrderedDict[Sequence, Hit] = OrderedDict()
-        self._new: OrderedDict[Sequence, Hit] = OrderedDict()
+        self._continuing: OrderedDict[Sequence, PrefixHit] = OrderedDict()
+        self._new: OrderedDict[Sequence, PrefixHit] = OrderedDict()
         self._new_admitted = 0
         self._limits = limits
         self._stats = stats
@@ -54,10 +54,10 @@ class Scheduler:
         self._continuing.pop(sequence, None)
         self._new.pop(sequence, None)
 
-    def plan(self) -> Step:
+    def plan(self) -> SchedulerOutput:
         """The next step. The one before it may still be under way, but no earlier one."""
         self._cache.clock += 1
-        step = Step()
+        step = SchedulerOutput()
         preemptions = self._stats.preemptions
         prefilling = []
         for seat in list(self.running.values()):
@@ -74,7 +74,7 @@ class Scheduler:
         step.chunks = [chunk for chunk in step.chunks if chunk.seat.active]
         return step
 
-    def _prefill(self, step: Step, seats: list[Seat]) -> None:
+    def _prefill(self, step: SchedulerOutput, seats: list[Seat]) -> None:
         limits, decoding = self._limits, len(step.chunks)
         wanted = backlog = self._backlog(seats)
         if decoding >= FEW_DECODING:
@@ -96,13 +96,13 @@ class Scheduler:
     def _backlog(seats: list[Seat]) -> int:
         return sum(seat.sequence.length - seat.position for seat in seats)
 
-    def _schedule(self, step: Step, seat: Seat, end: int, observed_from: int) -> None:
+    def _schedule(self, step: SchedulerOutput, seat: Seat, end: int, observed_from: int) -> None:
         """Add a chunk to the step, unless finding pages for it preempts the seat itself."""
         if (seat.installed and end <= seat.slots.columns * self._limits.page_size) or self._grow(step, seat, end):
             step.chunks.append(Chunk(seat, seat.position, end, observed_from, end >= seat.sequence.length))
             seat.position = end
 
-    def _grow(self, step: Step, seat: Seat, end: int) -> bool:
+    def _grow(self, step: SchedulerOutput, seat: Seat, end: int) -> bool:
         """Give the seat pages up to `end`, and bring the device's table up to date."""
         slots = seat.slots
         columns = self._limits.columns(end) - slots.columns
@@ -125,12 +125,12 @@ class Scheduler:
                 break
             sequence, victim = self.running.popitem()
             self.sessions.leave(victim, keep=False)
-            self._continuing[sequence] = Hit()
+            self._continuing[sequence] = PrefixHit()
             self._continuing.move_to_end(sequence, last=False)
             self._stats.preemptions += 1
         return seat.active
 
-    def _admit(self, step: Step, prefilling: list[Seat]) -> None:
+    def _admit(self, step: SchedulerOutput, prefilling: list[Seat]) -> None:
         limits, clock = self._limits, self._cache.clock
         if not self._new:
             self._new_admitted = clock
@@ -160,7 +160,7 @@ class Scheduler:
             step.admitted.append(seat)
             prefilling.append(seat)
 
-    def _reserve(self, sequence: Sequence, hit: Hit, insist: bool) -> bool:
+    def _reserve(self, sequence: Sequence, hit: PrefixHit, insist: bool) -> bool:
         """Whether every device has room for this sequence and for all that run, after dropping snapshots."""
         limits, clock = self._limits, self._cache.clock
 
@@ -178,7 +178,7 @@ class Scheduler:
         in_demand = self._in_demand()
 
         def spare(snapshot: Snapshot) -> bool:
-            young = snapshot.standing == Standing.CURRENT and clock - snapshot.last_used < GRACE_STEPS
+            young = snapshot.standing == ReclaimOrder.CURRENT and clock - snapshot.last_used < GRACE_STEPS
             return snapshot is hit.snapshot or (not insist and (young or in_demand(snapshot)))
 
         return self._cache.reclaim(columns, spare)

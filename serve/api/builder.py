@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from intentkv_jax.reply import Logprob, Reply
+from intentkv_jax.api.reply import Logprob, Reply
 from serve.api.parser import CHAT, RESPONSES, Call
 
 type TokenBytes = Callable[[int], bytes]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from intentkv_jax.reply import Delta, Reply
+from intentkv_jax.api.reply import Delta, Reply
 from serve.api.builder import Stamp, TextLogprobs, TokenBytes, chat_logprobs, completion_head, completion_usage
 from serve.api.parser import Call
 from serve.api.wire import sent_event

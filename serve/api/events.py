@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any
 
-from intentkv_jax.reply import Delta, Reply
+from intentkv_jax.api.reply import Delta, Reply
 from serve.api.builder import Stamp, TokenBytes, build_body, empty_response, message_item, reasoning_item
 from serve.api.parser import Call
 from serve.api.wire import sent_event

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 
 _NOUNS = {str: "a string", int: "an integer", bool: "true or false", list: "an array", dict: "an object"}
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 
 MAX_BODY_BYTES = 32 * 2**20
 

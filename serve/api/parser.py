@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from intentkv_jax.errors import RequestError
-from intentkv_jax.request import MAX_LOGPROBS, Request
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.api.request import MAX_LOGPROBS, Request
 from serve.api.fields import Fields
 from serve.api.limits import check_values
 from serve.api.responses import as_chat_body

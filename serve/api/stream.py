@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from intentkv_jax.reply import Delta, Reply
+from intentkv_jax.api.reply import Delta, Reply
 from serve.api.builder import Stamp, TokenBytes
 from serve.api.chunks import ChatChunks, TextChunks
 from serve.api.events import ResponseEvents

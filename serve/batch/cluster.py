@@ -9,7 +9,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.settings import Settings
+from intentkv_jax.api.settings import Settings
 from serve.batch.errors import BatchError
 from serve.batch.worker import ClusterWorker
 

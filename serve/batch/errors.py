@@ -1,6 +1,6 @@
 """The error that stops a whole batch."""
 
-from intentkv_jax.errors import IntentKVError
+from intentkv_jax.api.errors import IntentKVError
 
 
 class BatchError(IntentKVError):

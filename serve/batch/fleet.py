@@ -6,8 +6,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from intentkv_jax.errors import IntentKVError, RequestError
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.errors import IntentKVError, RequestError
+from intentkv_jax.api.stats import Stats
 from serve.api import Call
 from serve.batch.cluster import Cluster, Remote
 from serve.batch.errors import BatchError

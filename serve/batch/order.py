@@ -11,7 +11,7 @@ from itertools import islice, takewhile
 from operator import eq
 from typing import Any
 
-from intentkv_jax.request import Request
+from intentkv_jax.api.request import Request
 
 MAX_PIECES = 64
 FIRST_BLOCK = 256

@@ -13,8 +13,8 @@ from io import FileIO
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.console.files import replacing, writing
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.utils.files import replacing, writing
 from serve.batch.errors import BatchError
 from serve.batch.source import Line
 from serve.batch.stamp import FORMAT

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.stats import Stats
 from serve.batch.output import Output
 from serve.figures import figures, format_size, ratio
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any
 
-from intentkv_jax.errors import IntentKVError, RequestError
-from intentkv_jax.reply import Reply
-from intentkv_jax.request import Request
+from intentkv_jax.api.errors import IntentKVError, RequestError
+from intentkv_jax.api.reply import Reply
+from intentkv_jax.api.request import Request
 from serve.api import Call, build_body
 from serve.batch.source import Line
 

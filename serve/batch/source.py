@@ -7,8 +7,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.console.json_lines import numbered_lines
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.utils.json_files import numbered_lines
 from serve.api import CHAT, CHAT_FIELDS, MAX_BODY_BYTES, Call, load_json, parse_body
 from serve.api.fields import Fields
 from serve.batch.errors import BatchError

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.folders import WEIGHTS, head_files, locate_model
-from intentkv_jax.settings import Settings
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.utils.folders import WEIGHTS, head_files, locate_model
 
 FORMAT = 1
 # All other settings are taken to change the answers, so that a new one is guarded by default.

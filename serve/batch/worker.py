@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from intentkv_jax.folders import head_files, locate_model
-from intentkv_jax.settings import Settings
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.api.stats import Stats
+from intentkv_jax.utils.folders import head_files, locate_model
 from serve.batch.report import describe_engine
 from serve.batch.runner import LineRunner, Result
 from serve.batch.source import Line
 from serve.batch.stamp import digest_model
-from serve.options import load_engine
+from serve.cli.options import load_engine
 
 
 @dataclass(frozen=True)

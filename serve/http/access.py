@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 from serve.http.settings import ServerSettings
 
 

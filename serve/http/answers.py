@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from intentkv_jax.errors import EngineStoppedError, RequestError
-from intentkv_jax.reply import Reply
+from intentkv_jax.api.errors import EngineStoppedError, RequestError
+from intentkv_jax.api.reply import Reply
 from serve.api import Call, Stamp, Stream, build_body, check_count, check_size, load_json, open_stream, parse_body
 from serve.api.fields import Fields
 from serve.api.wire import dump_json

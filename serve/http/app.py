@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from intentkv_jax.errors import EngineStoppedError, RequestError
+from intentkv_jax.api.errors import EngineStoppedError, RequestError
 from serve.api import CHAT, COMPLETIONS, RESPONSES
 from serve.http.access import Access
 from serve.http.answers import Answers

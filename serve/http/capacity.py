@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 
 
 class Capacity:

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import Response
 
-from intentkv_jax.errors import EngineStoppedError, RequestError
+from intentkv_jax.api.errors import EngineStoppedError, RequestError
 from serve.api.wire import dump_json
 
 log = logging.getLogger("intentkv")

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from starlette.requests import ClientDisconnect
 
-from intentkv_jax.reply import Delta, Reply
-from intentkv_jax.request import Request
+from intentkv_jax.api.reply import Delta, Reply
+from intentkv_jax.api.request import Request
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 
 
 class Models:

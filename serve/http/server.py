@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import uvicorn
 
-from intentkv_jax.errors import SettingsError
+from intentkv_jax.api.errors import SettingsError
 from serve.http.answers import STALL_SECONDS
 from serve.http.app import make_app
 from serve.http.settings import ServerSettings

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from intentkv_jax.errors import SettingsError
+from intentkv_jax.api.errors import SettingsError
 
 
 @dataclass(frozen=True, kw_only=True)

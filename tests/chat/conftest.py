@@ -5,9 +5,9 @@ import pytest
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
+from benchmarks.byte_tokenizer import byte_tokenizer
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.loading import load_tokenizer
-from intentkv_jax.synthetic import byte_tokenizer
 from tests.chat.helpers import LLAMA_3, Model, llama_tokenizer
 
 QWEN = {"qwen3": "Qwen3-8B", "qwen2.5": "Qwen2.5-0.5B-Instruct"}

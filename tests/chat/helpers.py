@@ -5,9 +5,9 @@ from itertools import islice
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from intentkv_jax.api.reply import Reply
+from intentkv_jax.api.request import Request
 from intentkv_jax.chat import Chat
-from intentkv_jax.reply import Reply
-from intentkv_jax.request import Request
 
 HELLO = [{"role": "user", "content": "Hello"}]
 LLAMA_3 = (

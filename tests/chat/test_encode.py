@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from intentkv_jax.api.errors import RequestError
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.encoder import Encoder
 from intentkv_jax.chat.values import MAX_CHARACTERS
 from intentkv_jax.chat.vocabulary import Vocabulary
-from intentkv_jax.errors import RequestError
 from tests.chat.helpers import HELLO, TOOLS, calling, llama_tokenizer, make_request, tool, traces
 
 RESULT = {"role": "tool", "content": "12 degrees", "tool_call_id": "1"}

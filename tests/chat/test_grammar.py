@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 from tests.chat.helpers import HELLO, TOOLS, call_text, make_request, tool, traces
 
 CALL = call_text('{"city": "東京", "metric": true}')

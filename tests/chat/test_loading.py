@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from intentkv_jax.api.errors import ModelError, RequestError
 from intentkv_jax.chat import Chat
-from intentkv_jax.errors import ModelError, RequestError
 from tests.chat.helpers import HELLO, LLAMA_3, Model, llama_tokenizer, make_request
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from intentkv_jax.chat import Chat
-from intentkv_jax.turns import find_layout
+from intentkv_jax.chat.turns import find_layout
 from tests.chat.helpers import HELLO, calling, llama_tokenizer, traces
 
 

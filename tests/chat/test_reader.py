@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from intentkv_jax.api.reply import Delta
 from intentkv_jax.chat.scanner import Scanner
 from intentkv_jax.chat.splitter import Splitter, Thinking
-from intentkv_jax.reply import Delta
 from tests.chat.helpers import HELLO, TOOLS, call_text, make_request
 
 CALL = call_text('{"city": "Oslo"}')

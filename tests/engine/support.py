@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from intentkv_jax.heads.head import Head, initial_params
 from intentkv_jax.model import read_config
 from intentkv_jax.policies import Policy
+from intentkv_jax.policies.retention_head import RetentionHead, initial_params
 
 SMALL = {"max_step_tokens": 32, "max_sequences": 4, "max_model_len": 2048, "kv_memory": 2**23}
 """Few shapes, and the same ones in most tests, so that they share compiled programs."""
@@ -33,7 +33,7 @@ class Seeded(Policy):
 def head_of(tiny, policy, noise=0.0):
     rng, params = np.random.default_rng(0), initial_params(policy, read_config(tiny))
     params = jax.tree.map(lambda leaf: np.float32(leaf + noise * rng.normal(size=leaf.shape)), params)
-    return Head(policy, "tiny", "", jax.device_put(params))
+    return RetentionHead(policy, "tiny", "", jax.device_put(params))
 
 
 def text(rng, length):

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from intentkv_jax import Engine, EngineStoppedError, Request, RequestError, SettingsError
 from intentkv_jax.device.forward import Entry
-from intentkv_jax.device.runner import Runner
+from intentkv_jax.device.model_runner import ModelRunner
 from intentkv_jax.model import convert
 from tests.engine.support import SMALL, assert_pages_add_up, assert_same_reply, inside, session
 from tests.tiny import write_tiny_model
@@ -158,14 +158,14 @@ def test_a_request_whose_logits_are_nan_fails_alone(start, engine, tmp_path):
 
 
 def test_only_sessions_with_one_system_span_read_it_together(engine, salt, monkeypatch):
-    shared, pack = set(), Runner._pack
+    shared, pack = set(), ModelRunner._pack
 
     def watch(*args):
         batch = pack(*args)
         shared.update(Entry(*batch.chunks.T).shared.tolist())
         return batch
 
-    monkeypatch.setattr(Runner, "_pack", watch)
+    monkeypatch.setattr(ModelRunner, "_pack", watch)
     options = {"max_tokens": 20, "logprobs": 0, "ignore_eos": True}
     prompts = [session(3, seed, system="AB"[seed % 2] * 50) for seed in range(4)]
     together = engine.generate_many(prompts, cache_salt=salt, **options)

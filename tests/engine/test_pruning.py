@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.policies.intentkv import IntentKV
-from intentkv_jax.scheduling.sessions import Sessions
 from tests.engine.oracle import assert_matches, masked_pass, paper_rule
 from tests.engine.support import Seeded, assert_same_reply, head_of, inside, prompts_of, session
 from tests.kernels.backends import KERNELS
@@ -66,7 +66,7 @@ def test_budget_holds_on_every_turn_over_uneven_heads(start, pruned):
 
 
 def test_survivors_keep_their_slots_and_bytes(start, monkeypatch):
-    engine, seen, prune = start(policy=Seeded()), [], Sessions.prune
+    engine, seen, prune = start(policy=Seeded()), [], KVCacheManager.prune
     runner = inside(engine, lambda core: core.runner)
 
     def watch(self, request, scores):
@@ -74,7 +74,7 @@ def test_survivors_keep_their_slots_and_bytes(start, monkeypatch):
         seen.append((request.seat.slots.dense()[:, :full], np.array(runner.cache.pool)))
         return prune(self, request, scores)
 
-    monkeypatch.setattr(Sessions, "prune", watch)
+    monkeypatch.setattr(KVCacheManager, "prune", watch)
     engine.generate(session(7), max_tokens=2)
     (early, early_pool), (late, late_pool) = seen[1], seen[-1]
     late = late[:, : early.shape[1]]

@@ -8,16 +8,16 @@ import numpy as np
 import pytest
 
 from intentkv_jax import Engine, Request, Settings, SettingsError
-from intentkv_jax.balance import balanced, waste
+from intentkv_jax.calibration.observer import Observer
+from intentkv_jax.calibration.targets import make_examples
 from intentkv_jax.chat import Chat
-from intentkv_jax.heads.examples import make_examples
-from intentkv_jax.heads.head import fingerprint
-from intentkv_jax.heads.observer import Observer
-from intentkv_jax.model import Split, load_decoder, read_config
+from intentkv_jax.chat.turns import find_layout
+from intentkv_jax.engine.balance import balanced, waste
+from intentkv_jax.model import TensorSplit, load_decoder, read_config
 from intentkv_jax.policies import Policy
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
-from intentkv_jax.turns import find_layout
+from intentkv_jax.policies.retention_head import fingerprint
 from pallas_kernels import Backend
 from tests.engine.oracle import assert_matches
 from tests.engine.support import Seeded, assert_pages_add_up, assert_same_reply, head_of, inside, prompts_of, session
@@ -138,7 +138,7 @@ def test_uneven_heads_are_dealt_so_that_the_pools_fill_evenly(start, wide):
     engine = start(wide, policy=Seeded(1), tensor_parallel_size=4, **SHORT)
     load = engine.probe(session(7, seed=5), kv_budget=128).result().pages_per_head
     totals = load[engine.limits.placement].sum(axis=1)
-    assert 1 - totals.mean() / totals.max() < 0.1 < waste(Split.over(engine.config, 4), load)
+    assert 1 - totals.mean() / totals.max() < 0.1 < waste(TensorSplit.over(engine.config, 4), load)
 
 
 def test_a_model_with_no_chat_template_starts(start, tmp_path):
@@ -148,7 +148,7 @@ def test_a_model_with_no_chat_template_starts(start, tmp_path):
 
 
 def test_balancing_keeps_each_layers_heads(wide):
-    split = Split.over(replace(read_config(wide), num_layers=36), 4)
+    split = TensorSplit.over(replace(read_config(wide), num_layers=36), 4)
     load = np.random.default_rng(0).lognormal(size=36 * 8)
     better = balanced(split, load)
     assert waste(better, load) < 0.01 < waste(split, load)

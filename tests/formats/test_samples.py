@@ -11,7 +11,8 @@ from intentkv_jax.chat import Chat
 from serve import cli
 from tests.engine.support import SMALL
 from tests.formats.values import BATCH, TRAINING, values
-from train import residual, training
+from train import residual
+from train.recipes import training
 
 
 @pytest.fixture(params=sorted(path.name for path in Path(__file__).parent.glob("version-*")))

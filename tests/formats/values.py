@@ -3,12 +3,12 @@
 import jax
 import numpy as np
 
-from intentkv_jax.heads import paper, per_head
-from intentkv_jax.heads.examples import Examples
-from intentkv_jax.heads.fit import PerHeadRecipe
-from intentkv_jax.heads.head import load_head
+from intentkv_jax.calibration.fit import PerHeadRecipe
+from intentkv_jax.calibration.targets import Examples
+from intentkv_jax.policies.networks import intentkv, paper
+from intentkv_jax.policies.retention_head import load_head
 from tests.model.oracle import load, logits
-from train.workspace import Stored
+from train.recipes.workspace import Stored
 
 NAME = "example/tiny"
 """Outputs record a model's folder by its absolute path, so the samples are written under a name."""
@@ -31,8 +31,8 @@ def values(folder):
     examples = Stored(Examples, sorted(folder.glob("run/unfinished/session-*.npz")))
     return {
         "logits": logits(decoder, np.arange(65, 77))[-1, :8],
-        "intentkv residual": jax.jit(per_head.residual)(ours, wave(2, config.num_layers, config.hidden_size)),
-        "intentkv terms": sum(jax.jit(per_head.terms)(ours, heads, np.float32(0.01), np.int32(100)).values()),
+        "intentkv residual": jax.jit(intentkv.residual)(ours, wave(2, config.num_layers, config.hidden_size)),
+        "intentkv terms": sum(jax.jit(intentkv.terms)(ours, heads, np.float32(0.01), np.int32(100)).values()),
         "paper residual": jax.jit(paper.Residual().apply)({"params": papers}, features) - features.rule,
         "loss on the run's examples": PerHeadRecipe().validate(ours, examples),
     }

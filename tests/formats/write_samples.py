@@ -19,7 +19,7 @@ from tests.formats.values import BATCH, TRAINING, values
 from tests.tiny import write_tiny_model
 from tests.train.test_evaluation import call, say
 from train import residual
-from train.workspace import Workspace
+from train.recipes.workspace import Workspace
 
 SHAPE = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "attention_bias": True}
 MESSAGES = [

@@ -8,7 +8,7 @@ import jax
 import pytest
 from transformers import AutoTokenizer
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import checkpoint, convert, find_model, read_generation_config
 from tests.model.oracle import assert_same_weights, edit_json, load
 from tests.tiny import write_tiny_model
@@ -44,7 +44,7 @@ def converted(original, tmp_path):
 
 
 def test_a_converted_folder_stands_in_for_its_source(source, converted, monkeypatch):
-    monkeypatch.setattr("intentkv_jax.stored.GROUP_BYTES", 150_000)
+    monkeypatch.setattr("intentkv_jax.utils.checkpoints.GROUP_BYTES", 150_000)
     assert_same_weights(load(find_model(converted)), load(source))
     assert read_generation_config(converted) == read_generation_config(source)
     messages = [{"role": "user", "content": "<think>é"}]

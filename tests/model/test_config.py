@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import ModelConfig, read_config, read_generation_config
 from intentkv_jax.model.decoder import weight_shapes
 from tests.tiny import tiny_config

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from intentkv_jax.errors import ModelError
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import read_config
 from intentkv_jax.model.weights import EMBEDDING, HEAD, tensor_sources
 from tests.model.oracle import assert_same_weights, edit_json, load, logits, reference_logits

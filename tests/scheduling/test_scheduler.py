@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.api.stats import Stats
 from intentkv_jax.cache import prefix
-from intentkv_jax.errors import RequestError
+from intentkv_jax.cache.limits import Limits
+from intentkv_jax.cache.sequence import Sequence
+from intentkv_jax.chat.turns import Markers, find_layout
 from intentkv_jax.policies.statistics import QueryMemory
-from intentkv_jax.scheduling.limits import Limits
 from intentkv_jax.scheduling.scheduler import PATIENCE, Scheduler
-from intentkv_jax.scheduling.sequence import Sequence
-from intentkv_jax.stats import Stats
-from intentkv_jax.turns import Markers, find_layout
 from tests.engine.support import assert_pages_add_up
 
 HEADS, START = 4, 100

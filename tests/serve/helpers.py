@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
-from intentkv_jax.reply import Reply, Usage
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.reply import Reply, Usage
+from intentkv_jax.api.stats import Stats
 
 ROOT = Path(__file__).parents[2]
 

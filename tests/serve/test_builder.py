@@ -5,7 +5,7 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
-from intentkv_jax.reply import Logprob, ToolCall
+from intentkv_jax.api.reply import Logprob, ToolCall
 from serve.api import CHAT, COMPLETIONS, RESPONSES, build_body, parse_body
 from tests.serve.helpers import make_reply, token_bytes, user
 

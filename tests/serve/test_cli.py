@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from intentkv_jax.settings import Settings
+from intentkv_jax.api.settings import Settings
 from serve.cli import main
-from serve.options import add_engine_flags, parse_size, settings_from
+from serve.cli.options import add_engine_flags, parse_size, settings_from
 from tests.serve.helpers import ROOT
 
 WEB = {"fastapi", "starlette", "uvicorn", "pydantic"}

@@ -12,7 +12,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from examples import rollout
-from intentkv_jax.generated_sessions import generate_session
+from intentkv_jax.calibration.study_sessions import generate_session
 from serve.cli import main
 from tests.serve.helpers import ROOT, chat_line, read_records, write_lines
 
@@ -97,8 +97,8 @@ def test_a_run_survives_ctrl_c_and_sigkill(batch, tiny_model, source, output):
 
 
 def test_the_demo(tiny_model, monkeypatch, capsys):
-    monkeypatch.setattr("serve.demo.QUESTIONS", 2)
-    monkeypatch.setattr("serve.demo.KV_MEMORY", 2**24)
+    monkeypatch.setattr("serve.cli.demo.QUESTIONS", 2)
+    monkeypatch.setattr("serve.cli.demo.KV_MEMORY", 2**24)
     assert main(["demo", "--model", tiny_model]) == 0
     (row,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("peak KV")]
     full, full_unit, pruned, pruned_unit = row.split()[-4:]

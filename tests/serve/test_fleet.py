@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from intentkv_jax.errors import EngineStoppedError, ModelError
-from intentkv_jax.settings import Settings
-from intentkv_jax.stats import Stats
+from intentkv_jax.api.errors import EngineStoppedError, ModelError
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.api.stats import Stats
 from serve.batch import fleet
 from serve.batch.cluster import plan
 from serve.batch.errors import BatchError
@@ -60,7 +60,7 @@ class LocalCluster:
 @pytest.fixture(autouse=True)
 def cluster(monkeypatch):
     cluster = LocalCluster()
-    monkeypatch.setattr("serve.batch.command.connect", lambda *_: nullcontext(cluster))
+    monkeypatch.setattr("serve.cli.batch.connect", lambda *_: nullcontext(cluster))
     monkeypatch.setattr("serve.batch.worker.load_engine", cluster.load)
     monkeypatch.setattr("serve.batch.worker._digest", lambda _: cluster.engines[-1].name)
     return cluster

@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from intentkv_jax.errors import RequestError
+from intentkv_jax.api.errors import RequestError
 from tests.serve.helpers import chat_line, encode, read_records, user, write_lines
 
 pytestmark = pytest.mark.usefixtures("echo")

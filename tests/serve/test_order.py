@@ -5,8 +5,8 @@ from queue import SimpleQueue
 
 import pytest
 
-from intentkv_jax.generated_sessions import generate_session
-from intentkv_jax.request import Request
+from intentkv_jax.api.request import Request
+from intentkv_jax.calibration.study_sessions import generate_session
 from serve.batch import runner
 from serve.batch.order import MAX_PIECES, order_key
 from serve.batch.source import Source

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from intentkv_jax.errors import EngineStoppedError, ModelError, RequestError
+from intentkv_jax.api.errors import EngineStoppedError, ModelError, RequestError
 from serve.batch.errors import BatchError
 from serve.batch.output import Output
 from tests.serve.helpers import ROOT, chat_line, encode, read_records, write_lines
@@ -166,7 +166,7 @@ def test_a_model_that_fails_to_load_does_not_stamp_the_output(batch, echo, sourc
             raise ModelError("No such model.")
         return echo.load(model, settings)
 
-    monkeypatch.setattr("serve.batch.command.load_engine", load)
+    monkeypatch.setattr("serve.cli.batch.load_engine", load)
     write_lines(source, [b"broken", chat_line("a")])
     assert batch("--model", "misspelt") == 1
     assert batch() == 0
@@ -240,7 +240,7 @@ def cramped(source, output):
     def run(room, *flags):
         script = (
             "import resource, sys, serve.cli, tests.serve.helpers as helpers;"
-            "serve.batch.command.load_engine = helpers.EchoEngine().load;"
+            "serve.cli.batch.load_engine = helpers.EchoEngine().load;"
             f"resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room}));"
             "sys.exit(serve.cli.main())"
         )

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from intentkv_jax.errors import RequestError
-from intentkv_jax.request import Request
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.api.request import Request
 from serve.api import CHAT, CHAT_FIELDS, COMPLETIONS, RESPONSES, parse_body
 from tests.serve.helpers import user
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from intentkv_jax.folders import cache_folder
+from intentkv_jax.utils.folders import cache_folder
 from serve.batch.cluster import ENVIRONMENT
 from tests.serve.helpers import ROOT, chat_line, read_records, session_lines, write_lines
 

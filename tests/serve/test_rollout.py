@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from examples import rollout
-from intentkv_jax.reply import ToolCall
+from intentkv_jax.api.reply import ToolCall
 from tests.serve.helpers import make_reply
 
 

@@ -11,9 +11,9 @@ import sys
 import pytest
 
 from serve.cli import main
-from serve.http import command
+from serve.cli import serve as command
+from serve.cli.options import settings_from
 from serve.http.settings import ServerSettings
-from serve.options import settings_from
 from tests.serve.helpers import ROOT
 from tests.server.support import FLAGS, PATIENCE, Answer, Http, answer_of, user, wait_until
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from intentkv_jax.core import Core
+from intentkv_jax.engine.core import EngineCore
 from serve.api import CHAT, RESPONSES
 from tests.engine.support import inside, prompts_of, session
 from tests.server.support import (
@@ -102,7 +102,7 @@ def test_when_the_engine_dies_everything_fails_at_once(tiny, start, monkeypatch,
         raise RuntimeError(secret)
 
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(Core, "step", step)
+    monkeypatch.setattr(EngineCore, "step", step)
     with start_engine(tiny) as engine:
         http = start(engine)
         whole = http.send({"messages": user("Hi")})

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from intentkv_jax.generated_sessions import generate_session
+from intentkv_jax.calibration.study_sessions import generate_session
 from tests.tiny import write_tiny_model
 from train.residual import main
 

@@ -6,10 +6,9 @@ import sys
 import numpy as np
 import pytest
 
+from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.chat import Chat
-from intentkv_jax.scheduling.sessions import Sessions
-from serve import evaluate
-from serve.cli import main
+from serve.cli import evaluate, main
 from tests.engine.oracle import masked_pass
 from tests.engine.support import SMALL, text
 from tests.tiny import write_tiny_model
@@ -73,14 +72,14 @@ def run(model, traces, tmp_path):
 
 
 def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch):
-    maps, prune = {}, Sessions.prune
+    maps, prune = {}, KVCacheManager.prune
 
     def watch(self, request, scores):
         count = prune(self, request, scores)
         maps[request.seat.position] = request.seat.slots.dense()
         return count
 
-    monkeypatch.setattr(Sessions, "prune", watch)
+    monkeypatch.setattr(KVCacheManager, "prune", watch)
     full, pruned = run("--policy=paper-rule", "--sessions=1")
 
     chat = Chat.from_folder(model)

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from intentkv_jax.console import files
-from intentkv_jax.errors import ModelError
-from intentkv_jax.heads.head import load_head
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import convert
+from intentkv_jax.policies.retention_head import load_head
+from intentkv_jax.utils import files
 from serve.cli import main
 from tests.engine.support import SMALL, session
 from tests.model.oracle import assert_same_weights, load
-from train import training, workspace
+from train.recipes import training, workspace
 
 CONVERT_EACH = """
 import resource, sys

@@ -8,12 +8,12 @@ import subprocess
 import numpy as np
 import pytest
 
+from benchmarks.byte_tokenizer import byte_tokenizer
 from intentkv_jax.chat import Chat
-from intentkv_jax.synthetic import byte_tokenizer
 from serve.cli import main
 from tests.engine.support import SMALL, session
 from tests.tiny import write_tiny_model
-from train.inspection import Setup, build_page
+from train.evaluation.inspection import Setup, build_page
 from train.traces import Session, render
 
 MARKUP = "</script><!--<script><img src=x onerror=\"document.title='ran'\"> &amp; {{data}} 你好 🦜🦜🦜🦜🦜 \u2028"

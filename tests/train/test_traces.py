@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.byte_tokenizer import CHATML, byte_tokenizer
+from intentkv_jax.api.errors import ModelError
+from intentkv_jax.calibration.study_sessions import generate_session
 from intentkv_jax.chat import Chat
-from intentkv_jax.errors import ModelError
-from intentkv_jax.generated_sessions import generate_session
-from intentkv_jax.synthetic import CHATML, byte_tokenizer
 from train.traces import Session, TraceError, read_traces, render
 
 FUNCTION = {"name": "weather", "description": "Look up.", "parameters": {"type": "object"}}

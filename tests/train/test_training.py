@@ -11,18 +11,18 @@ import torch
 from torch.nn import functional
 
 from intentkv_jax import Engine
+from intentkv_jax.api.session import Session
+from intentkv_jax.calibration.fit import PerHeadRecipe, Recipe
+from intentkv_jax.calibration.targets import Examples
 from intentkv_jax.chat import Chat
-from intentkv_jax.heads import paper
-from intentkv_jax.heads.examples import Examples
-from intentkv_jax.heads.fit import PerHeadRecipe, Recipe
-from intentkv_jax.heads.head import initial_params, load_head
-from intentkv_jax.session import Session
+from intentkv_jax.policies.networks import paper
+from intentkv_jax.policies.retention_head import initial_params, load_head
 from tests.engine.support import SMALL, session
 from tests.model.oracle import load
-from train import training
-from train.labels import IGNORED, future_action_labels
-from train.paper_recipe import Example, PaperRecipe, Turns, paper_loss
-from train.replicas import spread
+from train.recipes import training
+from train.recipes.labels import IGNORED, future_action_labels
+from train.recipes.paper import Example, PaperRecipe, Turns, paper_loss
+from train.recipes.replicas import spread
 from train.traces import render
 
 ROW_SHAPES = (2, 64), (4, 4), (4,), (4,), (4, 4)

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from train.calls import Span, Spelling, call_values
 from train.traces import Rendered
+from train.traces.calls import Span, Spelling, call_values
 
 SHORTEST, LONGEST = 5, 60
 """In characters. A shorter value can be guessed, and a longer one is prose."""

@@ -1,6 +1,6 @@
 """The error of an evaluation that cannot run."""
 
-from intentkv_jax.errors import IntentKVError
+from intentkv_jax.api.errors import IntentKVError
 
 
 class EvaluationError(IntentKVError):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from intentkv_jax.engine import Engine
-from intentkv_jax.probe import live_rows
+from intentkv_jax.engine.probe import live_rows
 from train.evaluation.arguments import find_arguments
 from train.evaluation.errors import EvaluationError
 from train.evaluation.replay import replay

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from intentkv_jax.console.files import replacing
+from intentkv_jax.utils.files import replacing
 from train.evaluation.report import Row, label
 
 PANELS = {"kl": "KL from the full cache (nats a token)", "argument_match": "argument match"}

@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from intentkv_jax.console.files import replacing
 from intentkv_jax.engine import Engine
-from intentkv_jax.folders import locate_model
+from intentkv_jax.utils.files import replacing
+from intentkv_jax.utils.folders import locate_model
 from train.evaluation.errors import EvaluationError
 from train.evaluation.measure import States
 from train.evaluation.sums import SessionSums

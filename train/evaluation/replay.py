@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from intentkv_jax.engine import Engine
-from intentkv_jax.probe import Probe
+from intentkv_jax.engine.probe import Probe
 from train.traces import Rendered
 
 

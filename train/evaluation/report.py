@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.console.files import replacing
-from intentkv_jax.settings import Budget, Settings
+from intentkv_jax.api.settings import Budget, Settings
+from intentkv_jax.utils.files import replacing
 
 VERSION = 1
 

@@ -1,6 +1,6 @@
 """Recorded agent sessions: read from the files that other tools write, and rendered as tokens."""
 
-from intentkv_jax.session import Session
+from intentkv_jax.api.session import Session
 from train.traces.errors import TraceError
 from train.traces.files import read_traces, trace_files
 from train.traces.rendering import Rendered, render

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from intentkv_jax.errors import IntentKVError, RequestError
+from intentkv_jax.api.errors import IntentKVError, RequestError
 
 
 class TraceError(IntentKVError):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from intentkv_jax.console.json_lines import numbered_lines
-from intentkv_jax.session import Session
+from intentkv_jax.api.session import Session
+from intentkv_jax.utils.json_files import numbered_lines
 from train.traces.errors import TraceError, located
 from train.traces.formats import read_session
 from train.traces.values import parse_json

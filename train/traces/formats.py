@@ -4,11 +4,11 @@ import json
 from collections import deque
 from typing import Any
 
+from intentkv_jax.api.request import Request
+from intentkv_jax.api.session import Session
 from intentkv_jax.chat.messages import read_messages
 from intentkv_jax.chat.options import read_options
 from intentkv_jax.chat.values import Copier, expect
-from intentkv_jax.request import Request
-from intentkv_jax.session import Session
 from train.traces import anthropic, openai, sharegpt
 from train.traces.errors import TraceError
 from train.traces.values import Object, objects, parse_json

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+from intentkv_jax.api.errors import ModelError
+from intentkv_jax.api.request import Request
+from intentkv_jax.api.session import Session
 from intentkv_jax.chat import Chat
-from intentkv_jax.errors import ModelError
-from intentkv_jax.request import Request
-from intentkv_jax.session import Session
-from intentkv_jax.turns import Layout, Tokens, find_layout
+from intentkv_jax.chat.turns import Layout, Tokens, find_layout
 from train.traces.errors import located
 
 

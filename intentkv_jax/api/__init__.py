@@ -1,0 +1,1 @@
+"""What a caller hands to the engine and gets back. Nothing here imports jax."""

@@ -1,0 +1,96 @@
+"""What the engine answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+type FinishReason = Literal["stop", "length", "tool_calls"]
+type LengthLimit = Literal["max_tokens", "context", "kv_memory"]
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """The model's own log-probability of a token, before temperature, penalties and truncation."""
+
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+    """The likeliest (token id, log-probability) pairs at this place, best first."""
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    """Prompt tokens that came from the prefix cache."""
+    peak_kv_bytes: int
+    """The most bytes of pages that the request held at once, shared pages included."""
+    full_kv_bytes: int
+    """What it would have held with no eviction."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    model: str
+    content: str
+    reasoning: str
+    tool_calls: tuple[ToolCall, ...]
+    finish_reason: FinishReason
+    token_ids: tuple[int, ...]
+    """Every sampled token, the end-of-sequence token included."""
+    logprobs: tuple[Logprob, ...] | None
+    usage: Usage
+    cut_by: LengthLimit | None = None
+    """What ended a reply whose `finish_reason` is `length`. With `kv_memory`, a larger pool would let it go on."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as an OpenAI assistant message, ready to append to the history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["content"] = self.content or None
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message
+
+
+@dataclass(frozen=True)
+class Delta:
+    """What a streamed reply has gained. Joined in order, the deltas equal the reply."""
+
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Calls arrive whole, once they are closed."""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    reply: Reply | None = None
+    """Set on the last delta."""
+
+    @classmethod
+    def join(cls, deltas: Sequence["Delta"]) -> "Delta":
+        return cls(
+            content="".join(delta.content for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=tuple(call for delta in deltas for call in delta.tool_calls),
+            token_ids=tuple(token for delta in deltas for token in delta.token_ids),
+            logprobs=tuple(logprob for delta in deltas for logprob in delta.logprobs),
+            reply=deltas[-1].reply,
+        )

@@ -1,0 +1,103 @@
+"""What a caller asks of the engine."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.api.settings import Budget
+
+MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_STOP_LENGTH = 1024
+
+# name: (type, lowest, highest)
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "max_tokens": (Integral, 1, math.inf),
+    "temperature": (Real, 0, 100),
+    "top_p": (Real, 0, 1),
+    "top_k": (Integral, -1, 2**31 - 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "kv_budget": (Integral, 1, 2**31 - 1),
+}
+_TYPES: dict[str, tuple[Any, str]] = {
+    "text": (str | None, "a string"),
+    "cache_salt": (str | None, "a string"),
+    "ignore_eos": (bool, "true or false"),
+    "parallel_tool_calls": (bool, "true or false"),
+    "response_format": (Mapping | None, "an object"),
+    "chat_template_kwargs": (Mapping | None, "an object"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One prompt, as exactly one of `messages`, `token_ids` and `text`, and how to answer it.
+
+    Fields mean what they do in OpenAI's chat API or in vLLM's. A sampling field left at None takes its
+    value from the model's generation config.
+    """
+
+    messages: Sequence[Mapping[str, Any]] | None = None
+    token_ids: Sequence[int] | None = None
+    text: str | None = None
+    """A prompt that is already rendered: no template is applied, and control tokens keep their ids."""
+
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: Mapping[str, Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    """Report each token's log-probability, with this many of the likeliest alternatives."""
+
+    cache_salt: str | None = None
+    kv_budget: Budget | None = None
+    """The history budget for this request, in place of the engine's."""
+
+    def __post_init__(self) -> None:
+        if sum(prompt is not None for prompt in (self.messages, self.token_ids, self.text)) != 1:
+            raise RequestError("A request needs exactly one of messages, token_ids and text.")
+        for name, (kind, low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is None or (name, value) == ("kv_budget", "auto"):
+                continue
+            if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
+                noun = "an integer" if kind is Integral else "a number"
+                span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise RequestError(f"{name} must be {noun} {span}, not {value!r:.60}.", param=name)
+        for name, (kind, noun) in _TYPES.items():
+            if not isinstance(getattr(self, name), kind):
+                raise RequestError(f"{name} must be {noun}, not {getattr(self, name)!r:.60}.", param=name)
+        if (
+            not isinstance(self.stop, Sequence)
+            or len(self.stops) > MAX_STOPS
+            or not all(isinstance(stop, str) and 0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stops)
+        ):
+            raise RequestError(
+                f"stop must be at most {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters.",
+                param="stop",
+            )
+
+    @property
+    def stops(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)

@@ -1,0 +1,79 @@
+"""Engine settings. This module imports no jax, so that a command line can read the defaults quickly."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from intentkv_jax.api.errors import SettingsError
+
+type Budget = int | Literal["auto"]
+
+POLICIES = ("intentkv", "paper", "paper-rule", "streaming", "snapkv", "h2o", "full")
+ABLATIONS = {
+    "intentkv": ("rule", "residual", "age", "per-head", "newest", "task"),
+    "paper": ("memory", "cross-attention", "residual"),
+}
+"""The policies that have a head, and the parts of each that can be switched off."""
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+KERNELS = ("auto", "xla", "gpu", "tpu")
+PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    policy: str = "intentkv"
+    budget: Budget = 8192
+    """History rows kept at a prune point, as a mean over KV heads. `auto` keeps what the session needs."""
+    head: str | None = None
+    """The folder of a trained head. None gives `intentkv` the model's default head."""
+    ablate: str | None = None
+    """Parts of the policy to switch off, separated by commas."""
+    page_size: int = 16
+    dtype: str = "auto"
+    """`auto` is float32 on the CPU and bfloat16 on an accelerator."""
+    kv_memory: int | None = None
+    """The size of each device's pool, in bytes. None sizes it from free memory."""
+    max_model_len: int | None = None
+    """None is the model's own context, with YaRN's extension if there is one."""
+    yarn_factor: float | None = None
+    """Apply YaRN with this factor, in place of the checkpoint's RoPE scaling."""
+    yarn_original_length: int | None = None
+    """The context that `yarn_factor` stretches. None takes it from the checkpoint."""
+    max_sequences: int | None = None
+    """The most requests that run at once. None suits the device."""
+    max_step_tokens: int | None = None
+    """The most tokens in one step. None suits the device."""
+    tensor_parallel_size: int = 1
+    """How many devices share the model and the cache."""
+    kernels: str = "auto"
+    """`gpu` or `tpu` on another device runs those kernels in Pallas's interpreter."""
+    compile_cache: bool = True
+    """Keep compiled programs on disk, for the next start."""
+
+    def __post_init__(self) -> None:
+        choices = {"policy": POLICIES, "dtype": DTYPES, "kernels": KERNELS, "page_size": PAGE_SIZES}
+        for name, allowed in choices.items():
+            if (value := getattr(self, name)) not in allowed:
+                raise SettingsError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
+        optional = ("kv_memory", "max_model_len", "yarn_original_length", "max_sequences", "max_step_tokens")
+        given = [name for name in optional if getattr(self, name) is not None]
+        for name in ("tensor_parallel_size", *given, *(() if self.budget == "auto" else ("budget",))):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+                raise SettingsError(f"{name} must be a positive integer, not {value!r}.")
+        if self.yarn_factor is not None and not 1 <= self.yarn_factor <= 1024:
+            raise SettingsError(f"yarn_factor must be from 1 to 1024, not {self.yarn_factor!r}.")
+        if self.yarn_original_length is not None and self.yarn_factor is None:
+            raise SettingsError("yarn_original_length needs yarn_factor.")
+        if self.head is not None and self.policy not in ABLATIONS:
+            raise SettingsError(f"The policy {self.policy} has no head.")
+        if self.head is None and self.policy == "paper":
+            raise SettingsError(
+                "The policy paper needs a head: train one with `python -m train.residual --policy paper`."
+            )
+        parts = ABLATIONS.get(self.policy, ())
+        for part in self.ablated.difference(parts):
+            raise SettingsError(f"{self.policy} has no part {part!r} to ablate. It has: {', '.join(parts) or 'none'}.")
+
+    @property
+    def ablated(self) -> frozenset[str]:
+        return frozenset(part.strip() for part in self.ablate.split(",")) if self.ablate else frozenset()

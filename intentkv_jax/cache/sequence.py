@@ -1,0 +1,117 @@
+"""One request as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.api.reply import LengthLimit
+from intentkv_jax.api.settings import Budget
+from intentkv_jax.cache.limits import Limits
+from intentkv_jax.cache.prefix import chain
+from intentkv_jax.chat.turns import Layout, Tokens, Turn
+from intentkv_jax.policies.selection import History
+from intentkv_jax.policies.statistics import Statistic
+
+SPARE_COLUMNS = 1
+"""A fork holds a page that is not yet full twice while it copies it."""
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The prompt's start, the end of its system span, or, with a `turn`, a prune point."""
+
+    position: int
+    key: bytes
+    observed_from: int
+    """The policy's statistic sums over the tokens from here to `position`."""
+    turn: Turn | None = None
+    history: History = field(default_factory=History)
+
+
+class Sequence:
+    """A prompt and its reply so far. Creating one refuses a prompt that can never run."""
+
+    def __init__(
+        self,
+        prompt: Tokens,
+        layout: Layout,
+        *,
+        root: bytes,
+        budget: Budget,
+        statistic: Statistic | None,
+        max_tokens: int | None,
+        limits: Limits,
+    ) -> None:
+        self.prompt_length = self.length = len(prompt)
+        self.cached_tokens: int | None = None
+        self.peak_pages = 0
+        self.statistic = statistic
+        self.fixed_columns = limits.columns(layout.system_end)
+        """The leading pages, which touch the system span and so are never evicted."""
+        self.reusable = limits.max_model_len
+        """Tokens from here on are computed even if they are cached."""
+        self._limits = limits
+        if self.prompt_length >= limits.max_model_len:
+            raise RequestError(
+                f"The prompt has {self.prompt_length} tokens, and the model's context of "
+                f"{limits.max_model_len} tokens must hold the reply too.",
+                code="context_length_exceeded",
+            )
+
+        prompt = prompt.astype(np.int32)
+        self.boundaries = [Boundary(0, chain(root, str(budget).encode()), 0)]
+        for turn in ([None] if layout.system_end else []) + list(layout.turns):
+            last, end = self.boundaries[-1], turn.end if turn else layout.system_end
+            if end > last.position:
+                key = chain(last.key, b"prune" if turn else b"system", prompt[last.position : end].tobytes())
+                history = History.at(turn, layout, budget, limits.page_size) if turn else last.history
+                observed = max(statistic.observed_from(turn), last.position) if turn and statistic else end
+                self.boundaries.append(Boundary(end, key, observed, turn, history))
+
+        self.system = self.boundaries[bool(layout.system_end)]
+        """The end of the system span, or else the start."""
+
+        capacity = limits.pool_columns - SPARE_COLUMNS
+        if (peak := self.peak_columns(0, self.prompt_length, limits.devices)) > capacity:
+            raise RequestError(
+                f"The prompt needs {peak * limits.page_size} rows of KV a head at its peak, and the pool holds "
+                f"{capacity * limits.page_size}. Lower the budget, or raise the KV memory.",
+                code="kv_memory_exceeded",
+            )
+        # The last sampled token is never fed back, so it needs no row.
+        pool_room = (capacity + self.boundaries[-1].history.evicted(limits.devices)) * limits.page_size + 1
+        lengths: dict[LengthLimit, int] = {
+            "max_tokens": self.prompt_length + (max_tokens or limits.max_model_len),
+            "context": limits.max_model_len,
+            "kv_memory": pool_room,
+        }
+        self.length_limit = min(lengths, key=lengths.__getitem__)
+        self.max_length = lengths[self.length_limit]
+        self._buffer = np.empty(self.max_length, np.int32)
+        self._buffer[: self.length] = prompt
+
+    @property
+    def tokens(self) -> Tokens:
+        return self._buffer[: self.length]
+
+    def append(self, token: int) -> None:
+        self._buffer[self.length] = token
+        self.length += 1
+
+    def observed_from(self, index: int) -> int:
+        """Where the statistic's sum begins in the span after a boundary: nowhere, in the last span."""
+        following = self.boundaries[index + 1 : index + 2]
+        return following[0].observed_from if following else self.max_length
+
+    def span(self, index: int) -> Tokens:
+        """The tokens from a boundary to the next, or to the end."""
+        following = self.boundaries[index + 1 : index + 2]
+        return self._buffer[self.boundaries[index].position : following[0].position if following else self.length]
+
+    def peak_columns(self, index: int, length: int, devices: int = 1) -> int:
+        """The most pages a head, on average, held between boundary `index` and having `length` tokens."""
+        ahead = self.boundaries[index:]
+        ends = [boundary.position for boundary in ahead[1:]] + [length]
+        spans = zip(ahead, ends, strict=True)
+        return max(self._limits.columns(end) - at.history.evicted(devices) for at, end in spans)

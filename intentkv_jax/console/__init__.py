@@ -1,1 +1,0 @@
-"""What the commands of `train` and `serve` share. Nothing here imports jax."""

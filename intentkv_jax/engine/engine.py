@@ -1,0 +1,179 @@
+"""`Engine`: a model, its cache and its scheduler, behind `Client`'s methods."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from intentkv_jax.api.errors import EngineStoppedError, RequestError, SettingsError
+from intentkv_jax.api.reply import Delta, Reply
+from intentkv_jax.api.request import Request
+from intentkv_jax.api.sampling import SamplingParams
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.api.stats import Stats
+from intentkv_jax.chat import Chat
+from intentkv_jax.chat.turns import Tokens
+from intentkv_jax.device import sizing
+from intentkv_jax.device.programs import enable_compile_cache
+from intentkv_jax.engine.balance import balance
+from intentkv_jax.engine.client import Client, Prompt, as_request
+from intentkv_jax.engine.core import EngineCore
+from intentkv_jax.engine.inputs import InputProcessor
+from intentkv_jax.engine.probe import Probe, ProbeRecorder
+from intentkv_jax.engine.thread import EngineThread
+from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
+from intentkv_jax.model.split import WHOLE
+from intentkv_jax.policies import Policy
+from intentkv_jax.policies.registry import choose_policy
+from intentkv_jax.policies.statistics import AttentionReceived
+from pallas_kernels import Backend
+
+logger = logging.getLogger("intentkv")
+
+
+class Engine(Client):
+    """A reply depends on the request, the model, the policy and the seed: not on the cache or the batch."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        chat: Chat,
+        settings: Settings,
+        *,
+        name: str,
+        generation_config: Mapping[str, Any] | None = None,
+        policy: Policy | None = None,
+    ) -> None:
+        """`policy` is one of your own, in place of the one that `settings` names."""
+        if (devices := decoder.split.devices) != settings.tensor_parallel_size:
+            raise SettingsError(f"tensor_parallel_size must be {devices}, for which the decoder was loaded.")
+        if settings.compile_cache:
+            enable_compile_cache()
+        generation_config = generation_config or {}
+        backend = Backend.choose(settings.kernels)
+        if devices > 1 and backend.interpret and backend.kernels == "mosaic-gpu":
+            raise SettingsError("Pallas's GPU interpreter runs on one device only. Choose other kernels.")
+        self.name, self.chat, self.config = name, chat, decoder.config
+        self.policy = policy or choose_policy(settings, decoder, chat, backend)
+        if isinstance(self.policy.statistic, AttentionReceived) and not self.policy.one_kept_set:
+            raise SettingsError("A policy that uses AttentionReceived must have, and declare, one_kept_set.")
+        if problem := self.policy.budget_problem(settings.budget):
+            raise SettingsError(problem)
+        self.sampling = SamplingParams.of_model(generation_config)
+        self.limits = limits = sizing.choose_limits(settings, decoder.split, decoder.dtype)
+        self.settings = replace(
+            settings,
+            dtype=decoder.dtype.name,
+            kv_memory=limits.pool_pages // devices * limits.page_bytes,
+            max_model_len=limits.max_model_len,
+            max_sequences=limits.max_sequences,
+            max_step_tokens=limits.step_sizes[-1],
+        )
+        self._inputs = InputProcessor(
+            model=name,
+            chat=chat,
+            generation_config=generation_config,
+            vocab_size=self.config.vocab_size,
+            policy=self.policy,
+            budget=settings.budget,
+            limits=limits,
+        )
+
+        core = EngineCore(decoder, min(chat.vocab_size, self.config.vocab_size), self.policy, limits, backend)
+        self.kernels = backend.describe(core.runner.cache.pool)
+        """The implementation that runs each operation."""
+        ends = decoder.replace(layers=())
+        self._logits: Callable[..., Array] | None = partial(
+            decoder.split.jit(Decoder.logits, (ends.specs, WHOLE)), ends
+        )
+        self._stats, self._worker = core.stats, EngineThread(core)
+        self.stopped = self._worker.stopped
+        """A future that is done once the engine takes no more requests. Its result is the error, if a step failed."""
+        self._close = weakref.finalize(self, self._worker.close)
+
+    @classmethod
+    def from_pretrained(cls, model: str | os.PathLike[str], **fields: Any) -> Self:
+        """Load a hub name or a folder. The keywords are those of `Settings`; `policy` may also be a `Policy`."""
+        policy = fields.pop("policy") if isinstance(fields.get("policy"), Policy) else None
+        if fields.get("head") is not None:
+            fields["head"] = os.fspath(fields["head"])
+        settings = Settings(**fields)
+        folder = find_model(os.fspath(model))
+        config = read_config(
+            folder, yarn_factor=settings.yarn_factor, yarn_original_length=settings.yarn_original_length
+        )
+        sizing.check_context(settings, config)
+        sizing.claim_gpu_memory()
+        chat, generation_config = Chat.from_folder(folder), read_generation_config(folder)
+        decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype), settings.tensor_parallel_size)
+        if settings.tensor_parallel_size > 1:
+            decoder, policy = balance(decoder, settings, partial(cls, chat=chat, name=str(model), policy=policy))
+        engine = cls(decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy)
+        engine._announce()
+        return engine
+
+    def encode(self, prompt: Prompt, **options: Any) -> Tokens:
+        """The token ids that a prompt runs as."""
+        return self._inputs.encode(as_request(prompt, options))
+
+    def probe(self, prompt: Prompt, *, hidden_from: int | None = None, **options: Any) -> Future[Probe]:
+        """Run a prompt without answering it. Its tokens from `hidden_from` on are computed even if cached."""
+        generation = self._inputs.prepare(as_request(prompt, {**options, "max_tokens": 1}), self.sampling, None, self)
+        sequence = generation.sequence
+        start = sequence.length if hidden_from is None else hidden_from
+        if not 0 <= start <= sequence.length:
+            raise RequestError(f"hidden_from must be from 0 to {sequence.length}, not {start}.", param="hidden_from")
+        sequence.reusable = start
+        generation.tap = ProbeRecorder(start, np.zeros((sequence.length - start, self.config.hidden_size), np.float32))
+        self._worker.submit(generation)
+        return generation.tap.follow(generation.future)
+
+    def logits(self, hidden: Float[ArrayLike, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
+        """Float32 logits for the hidden states of a `Probe`. Each new count of tokens compiles."""
+        if self._logits is None:
+            raise EngineStoppedError("The engine is closed.")
+        return self._logits(hidden)
+
+    def warm_up(self) -> None:
+        """Compile every program now. Otherwise each is compiled when it is first needed."""
+        self._worker.call(lambda core: core.programs.compile())
+
+    def stats(self) -> Stats:
+        return replace(self._stats)
+
+    def close(self) -> None:
+        """Fail the requests that are under way, and free the pool and the weights."""
+        self._close()
+        self._logits = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _announce(self) -> None:
+        settings, limits = self.settings, self.limits
+        where = f"{limits.devices} x " * (limits.devices > 1) + jax.default_backend()
+        logger.info(
+            "%s on %s in %s: policy %s, budget %s, %.2f GB of KV, kernels: %s",
+            *(self.name, where, settings.dtype, self.policy.name, settings.budget),
+            limits.pool_pages * limits.page_bytes / 1e9,
+            ", ".join(f"{operation} {path}" for operation, path in self.kernels.items()),
+        )
+        logger.info("Sampling defaults: %s", self.sampling)
+        if self.policy.evicts and self.chat.markers is None:
+            logger.warning("The model's chat template marks no assistant turns, so nothing will be evicted.")
+
+    def _start(self, request: Request, on_delta: Callable[[Delta], object] | None = None) -> Future[Reply]:
+        generation = self._inputs.prepare(request, self.sampling, on_delta, self)
+        self._worker.submit(generation)
+        return generation.future

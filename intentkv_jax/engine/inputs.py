@@ -1,0 +1,80 @@
+"""From a request to a generation that is ready to schedule. This runs on the caller's thread."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from intentkv_jax.api.errors import RequestError
+from intentkv_jax.api.reply import Delta
+from intentkv_jax.api.request import Request
+from intentkv_jax.api.sampling import SamplingParams
+from intentkv_jax.api.settings import Budget
+from intentkv_jax.cache.limits import Limits
+from intentkv_jax.cache.prefix import chain
+from intentkv_jax.cache.sequence import Sequence
+from intentkv_jax.chat import Chat
+from intentkv_jax.chat.turns import Tokens, find_layout
+from intentkv_jax.engine.generation import Generation
+from intentkv_jax.policies import Policy
+
+
+class InputProcessor:
+    def __init__(
+        self,
+        *,
+        model: str,
+        chat: Chat,
+        generation_config: Mapping[str, Any],
+        vocab_size: int,
+        policy: Policy,
+        budget: Budget,
+        limits: Limits,
+    ) -> None:
+        self._model, self._chat, self._vocab_size = model, chat, vocab_size
+        self._policy, self._budget, self._limits = policy, budget, limits
+        self._eos_ids = frozenset((*generation_config.get("eos_token_id", ()), chat.eos_id))
+
+    def encode(self, request: Request) -> Tokens:
+        vocab = self._vocab_size
+        bad_ids = RequestError(f"Token ids must be a flat list of integers from 0 to {vocab - 1}.", param="token_ids")
+        ids = self._chat.encode(request) if request.token_ids is None else request.token_ids
+        try:
+            ids = np.asarray(ids)
+        except ValueError as error:
+            raise bad_ids from error
+        if not ids.size:
+            raise RequestError("The prompt is empty.")
+        if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocab:
+            raise bad_ids
+        return ids.astype(np.int32)
+
+    def prepare(
+        self, request: Request, defaults: SamplingParams, on_delta: Callable[[Delta], object] | None, owner: object
+    ) -> Generation:
+        """Refuses a request that can never run. The generation keeps `owner` alive."""
+        chat, policy, limits = self._chat, self._policy, self._limits
+        if problem := policy.budget_problem(request.kv_budget):
+            raise RequestError(problem, param="kv_budget")
+        prompt = self.encode(request)
+        salt = () if request.cache_salt is None else (request.cache_salt,)
+        sequence = Sequence(
+            prompt,
+            find_layout(prompt, chat.markers),
+            root=chain(*(part.encode(errors="surrogatepass") for part in (self._model, repr(policy), *salt))),
+            budget=(request.kv_budget or self._budget) if policy.evicts else limits.max_model_len,
+            statistic=policy.statistic,
+            max_tokens=request.max_tokens,
+            limits=limits,
+        )
+        return Generation(
+            owner=owner,
+            model=self._model,
+            sequence=sequence,
+            sampling=defaults.for_request(request),
+            reader=chat.reader(request, prompt),
+            grammar=chat.grammar(request, prompt, self._eos_ids, self._vocab_size),
+            eos_ids=frozenset() if request.ignore_eos else self._eos_ids,
+            top_logprobs=request.logprobs,
+            on_delta=on_delta,
+        )

@@ -1,0 +1,66 @@
+"""A trained head, and its stored form: a versioned Orbax checkpoint."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from flax import traverse_util
+
+from intentkv_jax.api.errors import ModelError
+from intentkv_jax.model import Decoder, ModelConfig
+from intentkv_jax.policies.networks import intentkv, paper
+from intentkv_jax.utils.checkpoints import Format, read_arrays
+from intentkv_jax.utils.folders import HEAD_MANIFEST
+
+HEAD = Format(HEAD_MANIFEST, version=1, remedy="train the head again")
+
+
+@dataclass(frozen=True, eq=False)
+class RetentionHead:
+    policy: str
+    model: str
+    """The model's name when the head was trained. It serves only in messages."""
+    fingerprint: str
+    params: Any
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(self.params))).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"Head({self.digest})"
+
+
+def fingerprint(decoder: Decoder) -> str:
+    """Tells models apart, but not dtypes or RoPE scalings: it hashes the signs of a few rows of each matrix."""
+    digest = hashlib.sha256(f"{decoder.config.num_heads} {decoder.config.num_kv_heads}".encode())
+    for shape, rows in decoder.first_rows(16):
+        digest.update(repr(shape).encode() + np.signbit(rows).tobytes())
+    return digest.hexdigest()[:32]
+
+
+def initial_params(policy: str, config: ModelConfig, seed: int = 0) -> Any:
+    return paper.initial_params(config.head_dim, seed) if policy == "paper" else intentkv.initial_params(config, seed)
+
+
+def save_head(head: RetentionHead, folder: Path) -> None:
+    arrays = traverse_util.flatten_dict(jax.device_get(head.params), sep=".")
+    HEAD.write(folder, arrays, policy=head.policy, model=head.model, fingerprint=head.fingerprint, digest=head.digest)
+
+
+def load_head(folder: Path, policy: str, decoder: Decoder) -> RetentionHead:
+    if not HEAD.holds(folder):
+        raise ModelError(f"{folder} is not a trained head: it has no {HEAD.manifest}.")
+    manifest = HEAD.read_manifest(folder)
+    if manifest.get("policy") != policy:
+        raise ModelError(f"The head in {folder} is for the policy {manifest.get('policy')}, not {policy}.")
+    if manifest.get("fingerprint") != fingerprint(decoder):
+        raise ModelError(f"The head in {folder} was trained for another model, {manifest.get('model')}.")
+    like = traverse_util.flatten_dict(jax.eval_shape(lambda: initial_params(policy, decoder.config)), sep=".")
+    arrays = dict(read_arrays(folder, {name: leaf.shape for name, leaf in like.items()}))
+    params = jax.device_put(traverse_util.unflatten_dict(arrays, sep="."))
+    return RetentionHead(policy, str(manifest.get("model")), manifest["fingerprint"], params)

@@ -1,0 +1,1 @@
+"""Files, checkpoints, progress bars and what every command line shares."""

@@ -1,0 +1,133 @@
+"""Folders that hold an Orbax checkpoint of named arrays, beside a manifest with the format's version.
+
+Orbax is slow to import, so only the functions that use it import it.
+"""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from intentkv_jax.api.errors import ModelError
+from intentkv_jax.utils.folders import WEIGHTS
+
+GROUP_BYTES = 2**30
+"""How much is restored at once: enough to read in parallel, and little beside a large model."""
+
+
+@dataclass(frozen=True)
+class Format:
+    manifest: str
+    version: int
+    remedy: str
+    """What to do about a folder of a newer version, short of upgrading."""
+
+    def holds(self, folder: Path) -> bool:
+        return (folder / self.manifest).exists()
+
+    def write(self, folder: Path, arrays: Mapping[str, np.ndarray | jax.Array], **fields: Any) -> None:
+        """The manifest goes last, so a folder that has one is whole. A full disk raises OSError."""
+        from orbax.checkpoint import v1 as ocp
+
+        try:
+            ocp.save(folder.resolve() / WEIGHTS, dict(arrays), overwrite=True)
+        except ValueError as error:
+            if code := re.search(r"os_error_code='(\d+)'", str(error)):  # TensorStore's way to report errno.
+                raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+            raise ModelError(f"Cannot write the checkpoint: {error}") from error
+        draft = folder / f".{self.manifest}"
+        draft.write_text(json.dumps({"format_version": self.version, **fields}) + "\n")
+        draft.replace(folder / self.manifest)
+
+    def read_manifest(self, folder: Path) -> dict[str, Any]:
+        fields = read_json(folder / self.manifest)
+        version = fields.get("format_version")
+        if type(version) is not int or version < 1:
+            raise ModelError(f"{folder / self.manifest} has no valid format_version.")
+        if version > self.version:
+            raise ModelError(
+                f"{folder} has format version {version}, and this IntentKV reads up to {self.version}. "
+                f"Upgrade IntentKV, or {self.remedy}."
+            )
+        return fields
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise ModelError(f"{path.parent} has no {path.name}.") from None
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise ModelError(f"{path} is not valid JSON: {error}.") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_arrays(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, np.ndarray]]:
+    """Each array on the host in its stored dtype, so the devices that saved it do not matter."""
+    from orbax.checkpoint import v1 as ocp
+
+    path = folder.resolve() / WEIGHTS
+    with _reading(path):
+        if (stored := ocp.metadata(path).metadata) is None:
+            raise ValueError("its index cannot be read.")
+        found = {name: tuple(leaf.shape) for name, leaf in stored.items()}
+    for name in {**shapes, **found}:
+        if found.get(name) != shapes.get(name):
+            raise ModelError(
+                f"{name} in {folder} is {found.get(name, 'absent')}, "
+                f"but by the config it should be {shapes.get(name, 'absent')}."
+            )
+
+    context = ocp.Context()
+    context.pytree.loading.partial_load = True
+    # Views of one scalar: they tell Orbax the shape and dtype, and to restore to the host.
+    wanted = {name: np.broadcast_to(np.zeros((), stored[name].dtype), shape) for name, shape in found.items()}
+    for group in _groups(wanted):
+        with _reading(path), context:
+            arrays = ocp.load(path, group)
+        while arrays:
+            yield arrays.popitem()
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[Path]:
+    """A folder to fill, which then becomes `out`. So `out` is either whole or absent."""
+    partial = out.parent / f".{out.name}.partial-{uuid.uuid4().hex[:8]}"
+    try:
+        partial.mkdir(parents=True)
+        yield partial
+        partial.rename(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Orbax wraps a failed read in a bare Exception.
+        reason = re.split(r" \[\w+=", str(error.__cause__ or error))[0]  # TensorStore appends its whole spec.
+        raise ModelError(f"The checkpoint {path} is missing, cut short or damaged: {reason}") from error
+
+
+def _groups(arrays: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    group: dict[str, np.ndarray] = {}
+    for name, array in arrays.items():
+        if group and array.nbytes + sum(held.nbytes for held in group.values()) > GROUP_BYTES:
+            yield group
+            group = {}
+        group[name] = array
+    yield group

@@ -1,0 +1,108 @@
+"""Answer a JSONL file of requests. Run it again to resume."""
+
+import argparse
+import json
+import logging
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from intentkv_jax.api.errors import IntentKVError, RequestError
+from intentkv_jax.api.settings import Settings
+from intentkv_jax.utils.command import positive
+from intentkv_jax.utils.files import check_outputs, replacing
+from intentkv_jax.utils.progress import progress
+from serve.batch.cluster import connect
+from serve.batch.errors import BatchError
+from serve.batch.fleet import Fleet
+from serve.batch.output import Output
+from serve.batch.report import describe_engine, describe_work, make_report, summarize
+from serve.batch.runner import Result, run_lines
+from serve.batch.source import Entry, Line, Source
+from serve.batch.stamp import make_stamp
+from serve.batch.worker import EngineSpec
+from serve.cli.options import add_engine_flags, load_engine, settings_from
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
+
+log = logging.getLogger("intentkv")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, help='OpenAI Batch lines, or bare {"messages": ...} lines')
+    parser.add_argument("-o", "--output", type=Path, required=True, help="OpenAI Batch output lines")
+    parser.add_argument("--report", type=Path, help="also write the summary here, as JSON")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on the Ray cluster at HOST:PORT, or auto")
+    parser.add_argument(
+        "--workers", type=positive, metavar="N", help="engines on the cluster (default: by its devices)"
+    )
+    add_engine_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = settings_from(args)
+    if args.workers and args.ray is None:
+        raise BatchError("--workers needs --ray.")
+    if not args.input.is_file():
+        problem = "must be a regular file, not a folder, pipe or device" if args.input.exists() else "does not exist"
+        raise BatchError(f"The input {args.input} {problem}.")
+    check_outputs([args.input], {"the output": args.output, "the report": args.report})
+    with args.input.open("rb") as reader, args.output.open("a+b", buffering=0) as writer:
+        source = Source(args.input, reader)
+        output = Output(args.output, writer, make_stamp(source.digest, args.model, settings))
+        pending = [entry for entry in source.index() if entry.number not in output.done]
+        if source.labels:
+            log.info("Ignoring keys that are not request fields: %s", ", ".join(sorted(source.labels)))
+        engine = None
+        try:
+            if any(entry.key for entry in pending):
+                engine = _answer(args, settings, source, pending, output)
+            else:
+                for line in map(source.read, pending):
+                    if isinstance(line.content, RequestError):
+                        output.write(line, line.content)
+        except (IntentKVError, KeyboardInterrupt) as stop:
+            if saved := output.answered + output.failed:
+                total = len(output.done) + len(pending)
+                stop.add_note(f"{saved:,} of {total:,} lines are saved: run the command again to resume.")
+            raise
+        output.sync()
+
+    report = make_report(str(args.input), output, engine)
+    print(summarize(report))
+    # A run with nothing to do keeps the figures of the run that did the work.
+    if args.report and (pending or not args.report.exists()):
+        with replacing(args.report) as file:
+            file.write(json.dumps(report, indent=2).encode() + b"\n")
+    return 0 if output.answered else 1
+
+
+def _answer(
+    args: argparse.Namespace, settings: Settings, source: Source, pending: list[Entry], output: Output
+) -> dict[str, Any]:
+    # Nothing is written until the model has loaded: a misspelt --model must not stamp the output.
+    started = time.perf_counter()
+    with ExitStack() as stack:
+        engine: Engine | Fleet
+        if args.ray is None:
+            engine = stack.enter_context(load_engine(args.model, settings))
+        else:
+            cluster = stack.enter_context(connect(args.ray, args.workers, settings))
+            engine = Fleet(cluster, EngineSpec.pack(args.model, settings), source, pending, output.weights)
+        loaded = time.perf_counter()
+        done = len(output.done)
+        bar = stack.enter_context(progress(total=done + len(pending), initial=done, unit="line"))
+
+        def record(line: Line, result: Result) -> None:
+            output.write(line, result)
+            bar.update()
+
+        if isinstance(engine, Fleet):
+            engine.run(record)
+            description = engine.describe()
+        else:
+            run_lines(engine, map(source.read, pending), record)
+            description = describe_engine(engine)
+        return description | describe_work(engine.stats(), loaded - started, time.perf_counter() - loaded)

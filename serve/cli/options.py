@@ -1,0 +1,65 @@
+"""The engine's flags, for every command that starts one."""
+
+import argparse
+import re
+from dataclasses import asdict, fields
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+from intentkv_jax.api.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Budget, Settings
+from intentkv_jax.utils.command import MODEL_HELP
+
+if TYPE_CHECKING:
+    from intentkv_jax.engine import Engine
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(i?))?B?", text.strip(), re.IGNORECASE | re.ASCII)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 55GB or 512MiB")
+    number, unit, binary = match.groups()
+    power = "KMGT".index(unit.upper()) + 1 if unit else 0
+    return int(Decimal(number) * (1024 if binary else 1000) ** power)
+
+
+def parse_budget(text: str) -> Budget:
+    try:
+        return "auto" if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a count of rows nor auto") from None
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+    add("--model", required=True, help=MODEL_HELP)
+    add("--policy", choices=POLICIES, help="what to evict (default: %(default)s)")
+    add("--budget", type=parse_budget, metavar="ROWS", help="history kept per KV head, or auto (default: %(default)s)")
+    add("--head", metavar="FOLDER", help="a trained head (default: the model's own)")
+    add("--ablate", metavar="PARTS", help="parts of the policy to switch off, separated by commas")
+    add("--page-size", type=int, choices=PAGE_SIZES, help="rows in a KV page (default: %(default)s)")
+    add("--dtype", choices=DTYPES, help="of weights and KV (default: %(default)s)")
+    add("--kv-memory", type=parse_size, metavar="SIZE", help="a device, as 55GB or 512MiB (default: what is free)")
+    add("--max-model-len", type=int, metavar="TOKENS", help="prompt plus reply (default: the model's context)")
+    add("--yarn-factor", type=float, metavar="X", help="stretch the context with YaRN")
+    add(
+        "--yarn-original-length",
+        type=int,
+        metavar="TOKENS",
+        help="what YaRN stretches (default: the model's)",
+    )
+    add("--max-sequences", type=int, metavar="N", help="requests running at once (default: by device)")
+    add("--max-step-tokens", type=int, metavar="TOKENS", help="tokens in one step (default: by device)")
+    add("--tensor-parallel-size", type=int, metavar="N", help="devices that share the model (default: %(default)s)")
+    add("--kernels", choices=KERNELS, help="which kernels run (default: %(default)s)")
+    parser.set_defaults(**asdict(Settings()))
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+
+
+def load_engine(model: str, settings: Settings) -> "Engine":
+    # Importing jax takes seconds, which --help and a refused command should not wait for.
+    from intentkv_jax.engine import Engine
+
+    return Engine.from_pretrained(model, **asdict(settings))

@@ -1,0 +1,92 @@
+"""Serve OpenAI's API over HTTP."""
+
+import argparse
+import json
+import logging
+import os
+from dataclasses import fields, replace
+from typing import Any
+
+from intentkv_jax.api.request import Request
+from intentkv_jax.api.sampling import SamplingParams
+from intentkv_jax.utils.command import positive
+from serve.cli.options import add_engine_flags, load_engine, settings_from
+from serve.http.settings import ServerSettings
+
+log = logging.getLogger("intentkv")
+
+KEY_VARIABLES = ("INTENTKV_API_KEY", "VLLM_API_KEY")
+"""The second is read so that a server which was closed under vLLM does not open when its command changes."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, defaults = parser.add_argument_group("server").add_argument, ServerSettings()
+    add("--host", default=defaults.host, help="the address to listen on (default: %(default)s)")
+    add("--port", type=int, default=defaults.port, help="0 takes any free one (default: %(default)s)")
+    add("--served-model-name", nargs="+", default=(), metavar="NAME", help="for requests to use (default: --model)")
+    add("--api-key", nargs="+", action="extend", metavar="KEY", help=f"(default: ${' or $'.join(KEY_VARIABLES)})")
+    add("--allowed-hosts", nargs="+", default=(), metavar="NAME", help="more names for a keyless loopback server")
+    add(
+        "--max-queue",
+        type=positive,
+        default=defaults.max_queue,
+        metavar="N",
+        help="the most requests under way, running or waiting (default: %(default)s)",
+    )
+    add(
+        "--override-generation-config",
+        type=_sampling_defaults,
+        metavar="JSON",
+        help="""sampling defaults in place of the model's, as '{"top_k": 1}'""",
+    )
+    add("--no-warm-up", dest="warm_up", action="store_false", help="compile each program when it is first needed")
+    add_engine_flags(parser)
+
+    add = parser.add_argument_group("vLLM's spellings").add_argument
+    add("--max-num-seqs", dest="max_sequences", type=int, metavar="N", help="--max-sequences")
+    add("--max-num-batched-tokens", dest="max_step_tokens", type=int, metavar="TOKENS", help="--max-step-tokens")
+    add("--enable-auto-tool-choice", "--enable-prefix-caching", action="store_true", help="always on")
+    add("--tool-call-parser", choices=["hermes"], help="always on")
+    add("--reasoning-parser", choices=["qwen3", "deepseek_r1"], help="always on")
+
+
+def server_settings_from(args: argparse.Namespace) -> ServerSettings:
+    own, vllms = map(os.environ.get, KEY_VARIABLES)
+    # An empty key of our own is refused, as the flag's is. To vLLM, an empty one means none.
+    inherited = [key for key in (own, vllms or None) if key is not None]
+    return ServerSettings(
+        host=args.host,
+        port=args.port,
+        names=tuple(args.served_model_name),
+        api_keys=tuple(args.api_key or inherited[:1]),
+        allowed_hosts=tuple(args.allowed_hosts),
+        max_queue=args.max_queue,
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    engine_settings, settings = settings_from(args), server_settings_from(args)
+    from serve.http.server import bind, serve  # It imports FastAPI, which --help should not wait for.
+
+    # Bound first, so that a port in use is reported before the minutes that loading takes.
+    with bind(settings) as listener, load_engine(args.model, engine_settings) as engine:
+        if args.override_generation_config:
+            engine.sampling = replace(engine.sampling, **args.override_generation_config)
+            log.info("Sampling defaults, as overridden: %s", engine.sampling)
+        if args.warm_up:
+            log.info("Compiling.")
+            engine.warm_up()
+        serve(engine, settings, listener)
+        return 1 if engine.stopped.done() else 0
+
+
+def _sampling_defaults(text: str) -> dict[str, Any]:
+    names = [field.name for field in fields(SamplingParams) if field.name != "seed"]
+    try:
+        given = json.loads(text)
+        if not isinstance(given, dict) or given.keys() - names or None in given.values():
+            raise ValueError(f"give an object with numbers for any of {', '.join(names)}")
+        Request(text="", **given)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return given

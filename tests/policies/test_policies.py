@@ -1,0 +1,154 @@
+"""What each policy keeps, against its definition written out in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from scipy.ndimage import maximum_filter1d
+from scipy.special import erf, softmax
+
+from intentkv_jax import RequestError, SettingsError
+from intentkv_jax.cache.manager import KVCacheManager
+from intentkv_jax.policies import intentkv, selection
+from intentkv_jax.policies.intentkv import IntentKV
+from intentkv_jax.policies.paper import Paper
+from intentkv_jax.policies.retention_head import RetentionHead, initial_params
+from tests.engine.oracle import attention, layer_inputs, masked_pass
+from tests.engine.support import head_of, session
+
+BUDGET, HEADS = 128, 4
+
+
+class Run:
+    """One cold request, with each prune point's scores, and the oracle's view of the same masks."""
+
+    def __init__(self, tiny, engine, pruned, monkeypatch, messages=None):
+        self.scores, prune = {}, KVCacheManager.prune
+
+        def watch(sessions, request, scores):
+            self.scores[request.seat.position] = request.slots.heads(), request.slots.logical, scores
+            return prune(sessions, request, scores)
+
+        monkeypatch.setattr(KVCacheManager, "prune", watch)
+        self.tokens = engine.encode(messages or session(7))
+        engine.generate(self.tokens, max_tokens=1)
+        starts = np.flatnonzero(self.tokens == engine.encode("<|im_start|>")[0])
+        self.system_end, self.inputs = starts[1], {end: start for start, end in starts[1:].reshape(-1, 2)}
+        _, self.queries, self.keys = masked_pass(tiny, self.tokens, pruned)
+        assert len(self.scores) >= 3
+
+    def memory(self, until, decay=0.5):
+        memory = 0
+        for end, start in self.inputs.items():
+            if end <= until:
+                memory = np.exp(-decay) * memory + self.queries[:, :, start:end].mean(axis=2).reshape(HEADS, 2, -1)
+                memory /= np.linalg.norm(memory, axis=-1, keepdims=True)
+        return memory
+
+    def rule(self, memory, head, rows):
+        return softmax(self.keys.reshape(HEADS, -1, 16)[head, rows] @ memory[head].T / 4, axis=0).sum(axis=1)
+
+
+def rows_of(pages):
+    return (pages[:, None] * 16 + np.arange(16)).reshape(-1)
+
+
+@pytest.mark.parametrize("policy", ["snapkv", "h2o"])
+def test_attention_baselines(start, tiny, pruned, monkeypatch, policy):
+    run = Run(tiny, start(policy=policy, budget=BUDGET), pruned, monkeypatch)
+    weights = attention(run.queries, run.keys, pruned).sum(axis=(0, 1))
+    weights[:, : -(-run.system_end // 16) * 16] = 0
+    for end, (_, pages, got) in run.scores.items():
+        if policy == "snapkv":
+            rows = maximum_filter1d(weights[end - 32 : end].sum(axis=0), 7)
+            rows[end - 32 :] = np.inf
+        else:
+            rows = weights[:end].sum(axis=0)
+            rows[run.inputs[end] // 16 * 16 - BUDGET // 2 :] = np.inf
+        np.testing.assert_allclose(got, rows[rows_of(pages)].reshape(-1, 16).max(axis=1), rtol=1e-3)
+
+
+@pytest.mark.parametrize("off", [None, "memory", "cross-attention", "residual"])
+def test_paper_follows_equations_4_to_6(start, tiny, pruned, monkeypatch, off):
+    head = head_of(tiny, "paper", noise=0.1)
+    run = Run(tiny, start(policy=Paper(head, frozenset([off])), budget=BUDGET), pruned, monkeypatch)
+    params, mean_keys = jax.device_get(head.params), run.keys.mean(axis=(0, 1))
+
+    def dense(name, x):
+        return x @ params[name]["kernel"] + params[name]["bias"]
+
+    for end, (heads, pages, got) in run.scores.items():
+        rows, memory = rows_of(pages[heads == 0]), run.memory(end, np.inf if off == "memory" else 0.5)
+        rule = sum(run.rule(memory, h, rows) for h in range(HEADS))
+        k, m = np.broadcast_arrays(mean_keys[rows], memory.mean(axis=(0, 1)))
+        phi, span = np.column_stack([k, m, k * m, rule]), mean_keys[run.inputs[end] : end]
+        q, keys, v = (
+            dense(name, x).reshape(-1, 4, 32).swapaxes(0, 1)
+            for name, x in (("query", phi), ("key", span), ("value", span))
+        )
+        context = (softmax(q @ keys.mT / 32**0.5, axis=2) @ v).swapaxes(0, 1).reshape(-1, 128)
+        hidden = dense("hidden", np.column_stack([phi, context * (off != "cross-attention")]))
+        residual = params["alpha"] * dense("output", hidden * (1 + erf(hidden / 2**0.5)) / 2)[:, 0]
+        want = (rule + residual * (off != "residual")).reshape(-1, 16).max(axis=1)
+        np.testing.assert_allclose(got, np.tile(want, HEADS), atol=1e-3)
+
+
+def test_paper_starts_as_the_rule_with_the_papers_size(start, tiny, pruned):
+    start(policy="paper-rule").generate(session(6), max_tokens=1)
+    rule = {position: pages != 0 for position, pages in pruned.items()}
+    pruned.clear()
+    start(policy=Paper(head_of(tiny, "paper"))).generate(session(6), max_tokens=1)
+    np.testing.assert_equal({position: pages != 0 for position, pages in pruned.items()}, rule)
+    wide = jax.eval_shape(lambda: initial_params("paper", type("Config", (), {"head_dim": 128})))
+    assert sum(leaf.size for leaf in jax.tree.leaves(wide)) == 214_274
+
+
+def test_intentkv_adds_its_terms_and_protects_the_newest_rows_and_the_task(start, tiny, pruned, monkeypatch):
+    head, messages = head_of(tiny, "intentkv", noise=0.5), session(7)
+    for message in messages[5::2]:
+        message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
+    run = Run(tiny, start(policy=IntentKV(head), budget=BUDGET), pruned, monkeypatch, messages)
+    p, x = jax.device_get(head.params), layer_inputs(tiny, run.tokens, pruned)
+    trunk = np.asarray(jax.nn.gelu(x.reshape(len(x), -1) @ p["trunk"] / 128**0.5 + p["trunk_bias"]))
+    residual = np.einsum("rlh,lhk->rlk", x, p["linear"]).reshape(len(x), -1) / 8 + trunk @ p["readout"] / 8 + p["bias"]
+    task = list(run.inputs.values())[1] // 16
+    for end, (heads, pages, got) in run.scores.items():
+        for h in range(HEADS):
+            mine, input_start = pages[heads == h], run.inputs[end]
+            rows = rows_of(mine)
+            score = residual[rows, h] + p["rule"][h] * np.log1p(1000 * run.rule(run.memory(end), h, rows))
+            score += p["age"][h] * np.log((input_start - rows) / 512) - np.log(intentkv.NEEDED)
+            protected = (mine >= input_start // 16 - 2) | (mine == task) | (mine == task + 1)
+            assert protected.sum() == 4
+            want = np.where(protected, np.inf, score.reshape(-1, 16).max(axis=1))
+            np.testing.assert_allclose(got[heads == h], want, atol=2e-3)
+
+
+def test_an_automatic_budget_keeps_what_scores_as_needed(start, tiny, pruned, monkeypatch):
+    monkeypatch.setattr(selection, "AUTO_BUDGET", (32, 256))
+    trained = head_of(tiny, "intentkv", noise=0.5).params
+
+    def kept(shift):
+        head = RetentionHead("intentkv", "tiny", "", trained | {"bias": trained["bias"] + shift})
+        run = Run(tiny, start(policy=IntentKV(head), budget="auto"), pruned, monkeypatch)
+        end, (*_, scores) = max(run.scores.items())
+        return np.count_nonzero(pruned[end][:, -(-run.system_end // 16) : run.inputs[end] // 16]), scores
+
+    (least, _), (most, scores) = kept(-30.0), kept(30.0)
+    between, scores = kept(30.0 - float(np.sort(scores)[-8 * HEADS]))
+    assert 2 * HEADS == least < between == np.count_nonzero(scores > 0) < most == 16 * HEADS
+
+
+def test_an_automatic_budget_needs_a_calibrated_policy(start, engine):
+    with pytest.raises(SettingsError, match="automatic"):
+        start(policy="streaming", budget="auto")
+    with pytest.raises(RequestError, match="automatic"):
+        engine.submit("Hello", kv_budget="auto")
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [({"policy": "paper"}, "needs a head"), ({"head": "x"}, "has no head"), ({"ablate": "rule"}, "no part 'rule'")],
+)
+def test_options_of_another_policy_are_refused(start, settings, cause):
+    with pytest.raises(SettingsError, match=cause):
+        start(**settings)

@@ -1,0 +1,1 @@
+"""Training a retention head on recorded sessions."""
