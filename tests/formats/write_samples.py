@@ -17,7 +17,7 @@ from intentkv_jax.model import convert
 from serve import cli
 from tests.formats.values import BATCH, TRAINING, values
 from tests.tiny import write_tiny_model
-from tests.train.test_evaluation import call, say
+from tests.train.evaluation.test_evaluation import call, say
 from train import residual
 from train.recipes.workspace import Workspace
 

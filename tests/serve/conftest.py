@@ -6,8 +6,13 @@ from tests.tiny import write_tiny_model
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    return str(write_tiny_model(tmp_path_factory.mktemp("tiny")))
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny):
+    return str(tiny)
 
 
 @pytest.fixture

@@ -157,7 +157,7 @@ def test_convert_prints_one_line_for_a_cut_file_or_a_full_disk(tiny, tmp_path):
     cut_largest(data)
     shard = cut_largest(shutil.copytree(tiny, tmp_path / "safetensors"))
     command = [sys.executable, "-c", CONVERT_EACH, out := tmp_path / "out", tiny, data, index, shard.parent]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=True)
+    result = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["1"] * 4
     causes = f"{data}/weights is missing, cut short", "index cannot be read", f"{shard} is cut short", "File too large"
     for line, cause in zip(result.stderr.splitlines(), causes, strict=True):

@@ -10,7 +10,7 @@ import pytest
 from intentkv_jax import Stats
 from intentkv_jax.chat.values import MAX_VALUES
 from serve.api import CHAT, COMPLETIONS, MAX_BODY_BYTES, RESPONSES
-from tests.server.support import MODEL, answer_of, assert_nothing_leaked, held, user, wait_until
+from tests.serve.http.support import MODEL, answer_of, assert_nothing_leaked, held, user, wait_until
 
 HELLO = {"messages": user("Hi"), "max_tokens": 1}
 

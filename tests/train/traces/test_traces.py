@@ -188,7 +188,7 @@ def test_memory_is_flat(tmp_path):
 
 def test_reading_needs_no_jax():
     code = "import sys, train.traces; sys.exit('jax' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)
+    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[3], check=True)
 
 
 def test_replies_run_from_the_header_to_the_end_of_turn(chat):

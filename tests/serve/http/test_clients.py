@@ -7,7 +7,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.server.support import FIND, MODEL, TOOLS, call_text, user
+from tests.serve.http.support import FIND, MODEL, TOOLS, call_text, user
 
 STEPS = [
     f"<think>\nFirst one.\n</think>\n\n{call_text({'id': 1})}",

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from serve.api import CHAT, COMPLETIONS, RESPONSES
 from tests.engine.support import session
-from tests.server.support import FIND, MODEL, TOOLS, call_text, comparable, user
+from tests.serve.http.support import FIND, MODEL, TOOLS, call_text, comparable, user
 
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 

@@ -15,7 +15,7 @@ from serve.cli import serve as command
 from serve.cli.options import settings_from
 from serve.http.settings import ServerSettings
 from tests.serve.helpers import ROOT
-from tests.server.support import FLAGS, PATIENCE, Answer, Http, answer_of, user, wait_until
+from tests.serve.http.support import FLAGS, PATIENCE, Answer, Http, answer_of, user, wait_until
 
 
 @pytest.fixture(autouse=True)

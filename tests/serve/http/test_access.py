@@ -7,7 +7,7 @@ import pytest
 from serve.api import CHAT, COMPLETIONS, RESPONSES
 from serve.http.access import Access
 from serve.http.settings import ServerSettings
-from tests.server.support import user, wait_until
+from tests.serve.http.support import user, wait_until
 
 HELLO = {"messages": user("Hi"), "max_tokens": 1}
 SECRET = "swordfish"

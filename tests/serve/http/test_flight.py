@@ -4,7 +4,7 @@ import asyncio
 
 from intentkv_jax import Request
 from serve.http.flight import Flight
-from tests.server.support import PATIENCE
+from tests.serve.http.support import PATIENCE
 
 
 def gather(engine, *, tokens, pause, most):

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.musique import FILE, f1, main, read_questions
 from tests.tiny import write_tiny_model
-from tests.train.test_evaluation import FLAGS
+from tests.train.evaluation.test_evaluation import FLAGS
 
 
 @pytest.mark.parametrize(

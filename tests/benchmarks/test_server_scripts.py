@@ -7,7 +7,8 @@ import pytest
 
 from benchmarks import browsecomp, http_overhead
 from tests.serve.helpers import ROOT
-from tests.server.support import FLAGS
+from tests.serve.http.support import FLAGS, start_engine
+from tests.tiny import write_tiny_model
 
 CLIENT = """
 import csv, json, os, sys, urllib.request
@@ -33,6 +34,17 @@ for path in runs.glob("*.json"):
     verdict = {"query_id": record["query_id"], "judge_result": {"correct": record["text"] == "easy"}}
     (evals / "mirror" / f"{path.stem}_eval.json").write_text(json.dumps(verdict))
 """
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def engine(tiny):
+    with start_engine(tiny) as engine:
+        yield engine
 
 
 @pytest.fixture

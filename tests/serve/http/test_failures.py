@@ -11,7 +11,7 @@ import pytest
 from intentkv_jax.engine.core import EngineCore
 from serve.api import CHAT, RESPONSES
 from tests.engine.support import inside, prompts_of, session
-from tests.server.support import (
+from tests.serve.http.support import (
     PATIENCE,
     Answer,
     answer_of,

@@ -6,13 +6,7 @@ import pytest
 
 from serve.http.server import serve_in_thread
 from serve.http.settings import ServerSettings
-from tests.server.support import MODEL, PATIENCE, Http, Script, start_engine
-from tests.tiny import write_tiny_model
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+from tests.serve.http.support import MODEL, PATIENCE, Http, Script, start_engine
 
 
 @pytest.fixture(scope="session")
