@@ -23,6 +23,8 @@ TOKENIZER_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+SKIPPED_PREFIXES = ("model.visual.", "mtp.")
+"""A vision tower and a draft layer, which the text model does not use."""
 
 
 def read_config(
@@ -45,8 +47,12 @@ def read_generation_config(folder: str | Path) -> dict[str, Any]:
     return generation | {"eos_token_id": ids}
 
 
+def is_skipped(tensor_name: str) -> bool:
+    return tensor_name.startswith(SKIPPED_PREFIXES)
+
+
 def shard_names(folder: Path) -> list[str]:
-    """The safetensors files that the folder should hold. As in transformers, a single file wins."""
+    """The safetensors files that hold a tensor that is not skipped. As in transformers, a single file wins."""
     index = folder / SHARD_INDEX
     if (folder / SINGLE_SHARD).is_file() or not index.is_file():
         return [SINGLE_SHARD]
@@ -56,4 +62,4 @@ def shard_names(folder: Path) -> list[str]:
     for name in weight_map.values():
         if not isinstance(name, str) or Path(name).name != name:
             raise ModelError(f"{index} must name files in its own folder, not {name!r}.")
-    return sorted(set(weight_map.values()))
+    return sorted({shard for tensor, shard in weight_map.items() if not is_skipped(tensor)})
