@@ -11,6 +11,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from pallas_kernels.ragged import ceil_div, owners
+
 MASKED = -1e30
 """The running maximum of a row that has seen no key. It is finite, so that no difference is NaN."""
 
@@ -67,21 +69,6 @@ class Work(NamedTuple):
     tile_row: Int[Array, " rows"]
 
 
-def _ceil_div(a: Array, b: Array | int) -> Array:
-    return (a + b - 1) // b
-
-
-def _owners(counts: Int[Array, " owners"], size: int) -> tuple[Int[Array, " size"], Int[Array, " size"]]:
-    """With `counts[i]` places for owner i, laid end to end: each place's owner, and its rank there.
-
-    Places past the end go to the last owner, with ranks from its count upward.
-    """
-    ends = jnp.cumsum(counts)
-    places = jnp.arange(size)
-    owner = jnp.minimum(jnp.searchsorted(ends, places, side="right", method="compare_all"), len(counts) - 1)
-    return owner, places - (ends - counts)[owner]
-
-
 def plan(
     segments: Segments, tokens: int, group: int, page_size: int, tiling: Tiling, causal: Bool[Array, " segments"]
 ) -> Work:
@@ -89,25 +76,25 @@ def plan(
     count, kv_heads = segments.rows_before.shape
     first_row, end_row = segments.start * group, (segments.start + segments.length) * group
     origin = first_row // tiling.align * tiling.align
-    tile_counts = jnp.where(segments.length > 0, _ceil_div(end_row - origin, tiling.rows), 0)
+    tile_counts = jnp.where(segments.length > 0, ceil_div(end_row - origin, tiling.rows), 0)
     max_tiles = count + (tokens * group + count * (tiling.align - 2)) // tiling.rows
-    segment, rank = _owners(tile_counts, max_tiles)
+    segment, rank = owners(tile_counts, max_tiles)
     used = rank < tile_counts[segment]
     tile_start = jnp.where(used, origin[segment] + rank * tiling.rows, 0)
 
     # One entry for each pair of a tile and a head.
     lead = (tile_start - first_row[segment])[:, None]
-    new_tokens = jnp.minimum(_ceil_div(lead + tiling.rows, group), (segments.length * causal)[segment, None])
+    new_tokens = jnp.minimum(ceil_div(lead + tiling.rows, group), (segments.length * causal)[segment, None])
     keys = jnp.where(used[:, None], segments.rows_before[segment] + new_tokens, 0).reshape(-1)
     reach = (lead + segments.rows_before[segment] * group).reshape(-1)
     offset = segments.table_offset[segment].reshape(-1)
-    blocks = _ceil_div(keys, tiling.block)
-    share = jnp.maximum(_ceil_div(blocks.sum(), tiling.spread), 2)
-    stride = jnp.maximum(_ceil_div(blocks, jnp.clip(_ceil_div(blocks, share), 1, tiling.max_splits)), 1)
-    splits = _ceil_div(blocks, stride)
+    blocks = ceil_div(keys, tiling.block)
+    share = jnp.maximum(ceil_div(blocks.sum(), tiling.spread), 2)
+    stride = jnp.maximum(ceil_div(blocks, jnp.clip(ceil_div(blocks, share), 1, tiling.max_splits)), 1)
+    splits = ceil_div(blocks, stride)
 
     order = jnp.argsort(jnp.where(splits > 0, -stride, 0))
-    place, part = _owners(splits[order], len(order) + tiling.spread - 1)
+    place, part = owners(splits[order], len(order) + tiling.spread - 1)
     pair = order[place]
     skipped = part * stride[pair]
     items = Items(
