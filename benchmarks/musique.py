@@ -18,8 +18,8 @@ from intentkv_jax.utils.command import positive, run_command
 from intentkv_jax.utils.files import check_outputs
 from intentkv_jax.utils.progress import progress
 from serve.cli.evaluate import Contenders, add_comparison_flags, contenders
-from serve.cli.options import load_engine
 from serve.figures import format_size
+from serve.loading import load_engine
 from train.evaluation.errors import EvaluationError
 from train.evaluation.intervals import estimate
 from train.evaluation.report import Row, heading, label, table, write_json

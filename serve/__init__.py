@@ -1,1 +1,1 @@
-"""The `intentkv` command: the batch runner, the HTTP server, and the parser and reply builder that they share."""
+"""The `intentkv` command. `cli` imports `http` and `batch`, and those two share the wire formats in `api`."""

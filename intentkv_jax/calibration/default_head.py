@@ -12,7 +12,7 @@ from intentkv_jax.chat import Chat
 from intentkv_jax.chat.turns import Tokens, find_layout
 from intentkv_jax.model import Decoder
 from intentkv_jax.policies.retention_head import HEAD, RetentionHead, fingerprint, initial_params, load_head, save_head
-from intentkv_jax.utils.checkpoints import new_folder
+from intentkv_jax.utils.files import new_folder
 from intentkv_jax.utils.folders import cache_folder
 from intentkv_jax.utils.progress import progress
 from pallas_kernels import Backend

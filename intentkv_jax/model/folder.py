@@ -5,7 +5,7 @@ from typing import Any
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model.config import ModelConfig
-from intentkv_jax.utils.checkpoints import read_json
+from intentkv_jax.utils.json_files import read_json
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"

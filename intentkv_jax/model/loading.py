@@ -19,7 +19,7 @@ from intentkv_jax.model.hub import find_model
 from intentkv_jax.model.shards import place
 from intentkv_jax.model.split import TensorSplit
 from intentkv_jax.model.weights import read_safetensors
-from intentkv_jax.utils.checkpoints import new_folder
+from intentkv_jax.utils.files import new_folder
 
 DTYPES = ("bfloat16", "float16", "float32")
 

@@ -6,8 +6,6 @@ Orbax is slow to import, so only the functions that use it import it.
 import json
 import os
 import re
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,7 +16,9 @@ import jax
 import numpy as np
 
 from intentkv_jax.api.errors import ModelError
+from intentkv_jax.utils.files import atomic_path
 from intentkv_jax.utils.folders import WEIGHTS
+from intentkv_jax.utils.json_files import read_json
 
 GROUP_BYTES = 2**30
 """How much is restored at once: enough to read in parallel, and little beside a large model."""
@@ -44,9 +44,8 @@ class Format:
             if code := re.search(r"os_error_code='(\d+)'", str(error)):  # TensorStore's way to report errno.
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
             raise ModelError(f"Cannot write the checkpoint: {error}") from error
-        draft = folder / f".{self.manifest}"
-        draft.write_text(json.dumps({"format_version": self.version, **fields}) + "\n")
-        draft.replace(folder / self.manifest)
+        with atomic_path(folder / self.manifest) as partial:
+            partial.write_text(json.dumps({"format_version": self.version, **fields}) + "\n")
 
     def read_manifest(self, folder: Path) -> dict[str, Any]:
         fields = read_json(folder / self.manifest)
@@ -59,20 +58,6 @@ class Format:
                 f"Upgrade IntentKV, or {self.remedy}."
             )
         return fields
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise ModelError(f"{path.parent} has no {path.name}.") from None
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise ModelError(f"{path} is not valid JSON: {error}.") from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} must hold a JSON object.")
-    return content
 
 
 def read_arrays(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, np.ndarray]]:
@@ -100,18 +85,6 @@ def read_arrays(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator
             arrays = ocp.load(path, group)
         while arrays:
             yield arrays.popitem()
-
-
-@contextmanager
-def new_folder(out: Path) -> Iterator[Path]:
-    """A folder to fill, which then becomes `out`. So `out` is either whole or absent."""
-    partial = out.parent / f".{out.name}.partial-{uuid.uuid4().hex[:8]}"
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        partial.rename(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager

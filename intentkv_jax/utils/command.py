@@ -25,7 +25,7 @@ def positive(text: str) -> int:
 
 def run_command(name: str, run: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     """A user's error becomes one line, with no traceback."""
-    _configure_stderr()
+    configure_logging()
     try:
         return run(args)
     except KeyboardInterrupt as stop:
@@ -36,16 +36,16 @@ def run_command(name: str, run: Callable[[argparse.Namespace], int], args: argpa
         return 1
 
 
-def _configure_stderr() -> None:
+def configure_logging() -> None:
     if sys.unraisablehook is sys.__unraisablehook__:
         sys.unraisablehook = _print_unraisable
     handler = logging.StreamHandler()
-    handler.addFilter(_is_news)
+    handler.addFilter(_is_shown)
     logging.basicConfig(format="%(message)s", handlers=[handler])
     logging.getLogger("intentkv").setLevel(logging.INFO)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_shown(record: logging.LogRecord) -> bool:
     """The hub's client prints its own records. Orbax logs a failure at length, and then we report it.
 
     So does asyncio, for each further transfer of that checkpoint whose error Orbax never collects.

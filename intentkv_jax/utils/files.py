@@ -1,8 +1,10 @@
 """Outputs that never overwrite one another or the input, and are never left half written."""
 
 import os
+import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, combinations, product
 from pathlib import Path
 from typing import BinaryIO
@@ -40,16 +42,37 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
+def atomic_path(path: Path) -> Iterator[Path]:
+    """Where to make a file or a folder, which becomes `path` if the block ends well. So `path` is never half made."""
+    partial = path.with_name(f".{path.name}.partial-{uuid.uuid4().hex[:8]}")
+    try:
+        yield partial
+        partial.replace(path)
+    finally:
+        with suppress(OSError):  # It has been renamed, or was never made.
+            remove(partial)
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole."""
-    target = path.resolve()
-    partial = target.with_name(f".{target.name}.partial-{os.getpid()}")
-    with writing(path):
-        try:
-            with partial.open("wb") as file:
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+    with writing(path), atomic_path(path.resolve()) as partial, partial.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """A folder that becomes `path` once it is filled."""
+    with atomic_path(path) as partial:
+        partial.mkdir(parents=True)
+        yield partial
+
+
+def remove(*paths: Path) -> None:
+    for path in paths:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()

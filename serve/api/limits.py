@@ -1,9 +1,9 @@
 """Reading JSON within stated limits of size and nesting."""
 
-import json
 from typing import Any
 
 from intentkv_jax.api.errors import RequestError
+from intentkv_jax.utils.json_files import JsonError, parse_json
 
 MAX_BODY_BYTES = 32 * 2**20
 
@@ -31,15 +31,10 @@ def check_count(raw: bytes) -> None:
 def load_json(raw: bytes) -> dict[str, Any]:
     check_size(len(raw))
     try:
-        value = json.loads(raw.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise RequestError(f"Not UTF-8, at byte {error.start + 1}.", code="invalid_json") from None
-    except json.JSONDecodeError as error:
-        raise RequestError(f"Not JSON. {error.msg}: column {error.pos + 1}.", code="invalid_json") from None
-    except ValueError:
-        raise RequestError("A number has too many digits.", code="invalid_json") from None
-    except RecursionError:
-        raise RequestError("The request is nested too deeply.") from None
+        value = parse_json(raw.rstrip(), "The request")
+    except JsonError as error:
+        code = "invalid_request" if isinstance(error.__cause__, RecursionError) else "invalid_json"
+        raise RequestError(str(error), code=code) from None
     if not isinstance(value, dict):
         raise RequestError(f"A request must be a JSON object, not {value!r:.60}.")
     return value

@@ -1,6 +1,5 @@
 """One engine in a process of a cluster. Its machine need not have the driver's files, other than the model."""
 
-import logging
 import socket
 import tempfile
 from dataclasses import dataclass, replace
@@ -9,12 +8,13 @@ from typing import Any, Self
 
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.api.stats import Stats
+from intentkv_jax.utils.command import configure_logging
 from intentkv_jax.utils.folders import head_files, locate_model
 from serve.batch.report import describe_engine
 from serve.batch.runner import LineRunner, Result
 from serve.batch.source import Line
 from serve.batch.stamp import digest_model
-from serve.cli.options import load_engine
+from serve.loading import load_engine
 
 
 @dataclass(frozen=True)
@@ -51,8 +51,7 @@ class ClusterWorker:
         return socket.gethostname()
 
     def load(self, spec: EngineSpec) -> Loaded:
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("intentkv").setLevel(logging.INFO)
+        configure_logging()
         with tempfile.TemporaryDirectory() as folder:
             for name, content in spec.head_files.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)

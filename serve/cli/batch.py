@@ -22,7 +22,8 @@ from serve.batch.runner import Result, run_lines
 from serve.batch.source import Entry, Line, Source
 from serve.batch.stamp import make_stamp
 from serve.batch.worker import EngineSpec
-from serve.cli.options import add_engine_flags, load_engine, settings_from
+from serve.cli.options import add_engine_flags, settings_from
+from serve.loading import load_engine
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

@@ -16,8 +16,8 @@ from intentkv_jax.api.stats import Stats
 from intentkv_jax.calibration.study_sessions import generate_session
 from intentkv_jax.utils.command import MODEL_HELP
 from intentkv_jax.utils.progress import progress
-from serve.cli.options import load_engine
 from serve.figures import figures, format_size, ratio
+from serve.loading import load_engine
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine

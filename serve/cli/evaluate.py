@@ -12,8 +12,9 @@ from intentkv_jax.api.settings import ABLATIONS, POLICIES, Budget, Settings
 from intentkv_jax.utils.command import positive
 from intentkv_jax.utils.files import check_outputs
 from intentkv_jax.utils.progress import progress
-from serve.cli.options import add_engine_flags, load_engine, parse_budget, settings_from
+from serve.cli.options import add_engine_flags, parse_budget, settings_from
 from serve.figures import format_size
+from serve.loading import load_engine
 from train.evaluation.errors import EvaluationError
 from train.evaluation.report import Row, heading, label, table, write_json
 

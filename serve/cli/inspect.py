@@ -7,7 +7,8 @@ from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.api.session import Session
 from intentkv_jax.utils.files import check_outputs, replacing
 from intentkv_jax.utils.progress import progress
-from serve.cli.options import add_engine_flags, load_engine, settings_from
+from serve.cli.options import add_engine_flags, settings_from
+from serve.loading import load_engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

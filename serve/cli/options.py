@@ -4,13 +4,9 @@ import argparse
 import re
 from dataclasses import asdict, fields
 from decimal import Decimal
-from typing import TYPE_CHECKING
 
 from intentkv_jax.api.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Budget, Settings
 from intentkv_jax.utils.command import MODEL_HELP
-
-if TYPE_CHECKING:
-    from intentkv_jax.engine import Engine
 
 
 def parse_size(text: str) -> int:
@@ -56,10 +52,3 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 def settings_from(args: argparse.Namespace) -> Settings:
     return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
-
-
-def load_engine(model: str, settings: Settings) -> "Engine":
-    # Importing jax takes seconds, which --help and a refused command should not wait for.
-    from intentkv_jax.engine import Engine
-
-    return Engine.from_pretrained(model, **asdict(settings))

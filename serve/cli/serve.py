@@ -10,8 +10,9 @@ from typing import Any
 from intentkv_jax.api.request import Request
 from intentkv_jax.api.sampling import SamplingParams
 from intentkv_jax.utils.command import positive
-from serve.cli.options import add_engine_flags, load_engine, settings_from
+from serve.cli.options import add_engine_flags, settings_from
 from serve.http.settings import ServerSettings
+from serve.loading import load_engine
 
 log = logging.getLogger("intentkv")
 

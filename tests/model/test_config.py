@@ -60,7 +60,7 @@ def test_head_size_is_read_and_only_otherwise_derived(data, name, head_dim, qkv)
     assert (config.head_dim, weight_shapes(config)["layers.0.qkv.weight"]) == (head_dim, qkv)
 
 
-@pytest.mark.parametrize(("text", "cause"), [(None, "has no"), ("{", "not valid JSON"), ("[]", "JSON object")])
+@pytest.mark.parametrize(("text", "cause"), [(None, "has no"), ("{", "not JSON"), ("[]", "JSON object")])
 def test_an_unreadable_config_is_named(tmp_path, text, cause):
     if text:
         (tmp_path / "config.json").write_text(text)

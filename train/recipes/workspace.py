@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import shutil
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,8 +15,9 @@ import numpy as np
 from intentkv_jax.api.errors import IntentKVError, ModelError
 from intentkv_jax.calibration.fit import Progress
 from intentkv_jax.policies.retention_head import HEAD, RetentionHead, save_head
-from intentkv_jax.utils.checkpoints import Format, new_folder, read_arrays, read_json
-from intentkv_jax.utils.files import OutputError, replacing, writing
+from intentkv_jax.utils.checkpoints import Format, read_arrays
+from intentkv_jax.utils.files import OutputError, new_folder, remove, replacing, writing
+from intentkv_jax.utils.json_files import read_json
 
 WORK, RUN = "unfinished", "run.json"
 EPOCH = Format("epoch.json", version=1, remedy="train into another folder")
@@ -79,7 +79,7 @@ class Workspace:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise TrainingError(f"Another run is training into {out}.") from None
-            _remove(*folder.glob(".*.partial-*"), *out.glob(f".{WORK}.partial-*"))  # What a kill left half written.
+            remove(*folder.glob(".*.partial-*"), *out.glob(".*.partial-*"))  # What a kill left half written.
             try:
                 yield (workspace := cls(folder))
             except (OutputError, KeyboardInterrupt) as stop:
@@ -89,8 +89,8 @@ class Workspace:
 
     def discard(self) -> None:
         """The run's record goes last, so that a run killed here is still known for one."""
-        _remove(*(path for path in self._folder.iterdir() if path.name != RUN))
-        _remove(self._folder.rename(self._folder.with_name(f".{WORK}.partial-done")))
+        remove(*(path for path in self._folder.iterdir() if path.name != RUN))
+        remove(self._folder.rename(self._folder.with_name(f".{WORK}.partial-done")))
 
     def has_examples(self, index: int) -> bool:
         return self._session(index).exists()
@@ -110,7 +110,7 @@ class Workspace:
     def save(self, progress: Progress) -> None:
         with writing(epoch := self._folder / f"epoch-{progress.epoch}"), new_folder(epoch) as folder:
             EPOCH.write(folder, jax.device_get(_named(progress)))
-        _remove(*(path for path in self._folder.glob("epoch-*") if path != epoch))
+        remove(*(path for path in self._folder.glob("epoch-*") if path != epoch))
 
     def latest(self, start: Progress) -> Progress:
         epoch = max((int(path.name.removeprefix("epoch-")) for path in self._folder.glob("epoch-*")), default=0)
@@ -136,11 +136,3 @@ def _named(progress: Progress) -> dict[str, jax.Array]:
         for part, tree in (("params", progress.params), ("optimizer", progress.optimizer))
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
-
-
-def _remove(*paths: Path) -> None:
-    for path in paths:
-        if path.is_dir():
-            shutil.rmtree(path)
-        else:
-            path.unlink()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from intentkv_jax.api.errors import IntentKVError, RequestError
+from intentkv_jax.utils.json_files import JsonError
 
 
 class TraceError(IntentKVError):
@@ -15,5 +16,5 @@ def located(place: str) -> Iterator[None]:
     """Put `place` in front of the cause of any refusal."""
     try:
         yield
-    except (RequestError, TraceError) as error:
+    except (JsonError, RequestError, TraceError) as error:
         raise TraceError(f"{place}: {error}") from error

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from intentkv_jax.api.session import Session
-from intentkv_jax.utils.json_files import numbered_lines
+from intentkv_jax.utils.json_files import numbered_lines, parse_json
 from train.traces.errors import TraceError, located
 from train.traces.formats import read_session
-from train.traces.values import parse_json
 
 log = logging.getLogger("intentkv")
 

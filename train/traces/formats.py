@@ -9,9 +9,10 @@ from intentkv_jax.api.session import Session
 from intentkv_jax.chat.messages import read_messages
 from intentkv_jax.chat.options import read_options
 from intentkv_jax.chat.values import Copier, expect
+from intentkv_jax.utils.json_files import parse_json
 from train.traces import anthropic, openai, sharegpt
 from train.traces.errors import TraceError
-from train.traces.values import Object, objects, parse_json
+from train.traces.values import Object, objects
 
 
 def read_session(record: Any, default_id: str) -> Session | None:

@@ -3,7 +3,8 @@
 from typing import Any
 
 from intentkv_jax.chat.values import describe, expect, refuse
-from train.traces.values import Object, objects, parse_json, tool_call
+from intentkv_jax.utils.json_files import parse_json
+from train.traces.values import Object, objects, tool_call
 
 _ROLES = {
     "system": "system",
