@@ -1,0 +1,61 @@
+"""The gated delta rule in plain `jax.numpy`, one token at a time."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from pallas_kernels.delta_rule.state import StateSegments, read_states, write_states
+from pallas_kernels.pages import Pool
+
+NORM_EPSILON = 1e-6
+
+
+class Tokens(NamedTuple):
+    """What the rule takes from each token."""
+
+    q: Float[Array, "*tokens key_heads key_dim"]
+    k: Float[Array, "*tokens key_heads key_dim"]
+    v: Float[Array, "*tokens heads value_dim"]
+    log_decay: Float[Array, "*tokens heads"]
+    beta: Float[Array, "*tokens heads"]
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        return self.v.shape[-2], self.k.shape[-1], self.v.shape[-1]
+
+    def take(self, index: Array) -> "Tokens":
+        return Tokens(*(field.at[index].get(mode="clip") for field in self))
+
+    def prepared(self) -> "Tokens":
+        """In float32, with a unit key and a scaled query for each value head."""
+        q, k, v, log_decay, beta = (field.astype(jnp.float32) for field in self)
+        heads, key_dim, _ = self.state_shape
+        q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON) for x in (q, k))
+        q, k = (jnp.repeat(x, heads // x.shape[-2], axis=-2) for x in (q * key_dim**-0.5, k))
+        return Tokens(q, k, v, log_decay, beta)
+
+
+def step(
+    state: Float[Array, "*batch heads key_dim value_dim"], token: Tokens
+) -> tuple[Float[Array, "*batch heads key_dim value_dim"], Float[Array, "*batch heads value_dim"]]:
+    """The state after one prepared token, and that token's output."""
+    q, k, v, log_decay, beta = token
+    state *= jnp.exp(log_decay)[..., None, None]
+    correction = beta[..., None] * (v - (k[..., None] * state).sum(axis=-2))
+    state += k[..., None] * correction[..., None, :]
+    return state, (q[..., None] * state).sum(axis=-2)
+
+
+def gated_delta_rule(
+    tokens: Tokens, pool: Pool, segments: StateSegments
+) -> tuple[Float[Array, "tokens heads value_dim"], Pool]:
+    def advance(states: Array, index: Array) -> tuple[Array, Array]:
+        inside = (segments.start <= index) & (index < segments.start + segments.length)
+        segment, live = inside.argmax(), inside.any()
+        state, out = step(states[segment], tokens.take(index).prepared())
+        return states.at[segment].set(jnp.where(live, state, states[segment])), jnp.where(live, out, 0)
+
+    states, out = lax.scan(advance, read_states(pool, segments.pages, tokens.state_shape), jnp.arange(len(tokens.v)))
+    return out.astype(tokens.v.dtype), write_states(pool, segments.pages, states, segments.length > 0)
