@@ -1,7 +1,7 @@
 """Which implementation of each operation runs."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from pallas_kernels.pages import Pool
 
 type Path = Literal["xla", "mosaic-gpu", "mosaic-tpu"]
+type PoolOperation = Literal["attention", "scoring", "gather"]
 
 
 @dataclass(frozen=True)
 class Backend:
-    """The kernels to use where the pool's shape allows them, and the platform that runs the program."""
+    """The kernels to use where the shapes allow them, and the platform that runs the program."""
 
     kernels: Path = "xla"
     platform: str = "cpu"
@@ -21,13 +22,20 @@ class Backend:
     """The operations whose kernel did not match its reference on this device. They take the XLA path."""
 
     @classmethod
-    def choose(cls, kernels: str = "auto") -> "Backend":
-        """Resolve `auto`, `xla`, `gpu` or `tpu` for the default device."""
-        device = jax.devices()[0]
+    def choose(cls, kernels: str = "auto", device: Any = None) -> "Backend":
+        """Resolve `auto`, `xla`, `gpu` or `tpu` for a device, by default the first."""
+        device = device or jax.devices()[0]
+        # The GPU kernels use wgmma, which only Hopper has.
+        hopper = device.platform == "gpu" and device.compute_capability.startswith("9.")
         if kernels == "auto":
-            # The GPU kernels use wgmma, which only Hopper has.
-            hopper = device.platform == "gpu" and getattr(device, "compute_capability", "").startswith("9.")
             kernels = device.platform if hopper or device.platform == "tpu" else "xla"
+        if kernels == device.platform == "gpu" and not hopper:
+            raise ValueError(
+                f"The GPU kernels need a Hopper GPU (compute capability 9), and {device.device_kind} has "
+                f"{device.compute_capability}. Choose the kernels 'auto' or 'xla'."
+            )
+        if kernels == "gpu" and not hopper and jax.__version_info__ < (0, 12, 2):
+            raise ValueError(f"Interpreting the GPU kernels needs jax 0.12.2 or later, not {jax.__version__}.")
         paths: dict[str, Path] = {"xla": "xla", "gpu": "mosaic-gpu", "tpu": "mosaic-tpu"}
         return cls(paths[kernels], device.platform)
 
@@ -35,30 +43,26 @@ class Backend:
     def interpret(self) -> bool:
         return self.kernels not in ("xla", f"mosaic-{self.platform}")
 
-    def gather_path(self, pool: Pool) -> Path:
-        dim = pool.shape[-1]
+    def path(self, operation: str, fits: bool) -> Path:
+        """`fits` says whether the operation's kernel takes the shapes at hand."""
+        return self.kernels if fits and operation not in self.failed else "xla"
+
+    def pool_path(self, operation: PoolOperation, pool: Pool | jax.ShapeDtypeStruct) -> Path:
+        _, _, page_size, dim = pool.shape
         if self.kernels == "mosaic-tpu":
             # A DMA moves whole rows of 128 lanes, and the TPU has no float16.
-            fits = dim % 128 == 0 and pool.dtype != jnp.float16
-        else:
-            fits = dim % 64 == 0 and dim <= 256
-        return self.kernels if fits else "xla"
-
-    def matmul_path(self, pool: Pool) -> Path:
-        """The path of attention and scoring, whose kernels copy pages straight into matrix tiles."""
-        page_size = pool.shape[2]
-        if self.kernels == "mosaic-tpu":
+            moves = dim % 128 == 0 and pool.dtype != jnp.float16
             # Pages stack into a matrix for free only if they fill registers: 8 rows of 32 bits, or 16 of 16.
-            fits = page_size * pool.dtype.itemsize % 32 == 0
+            stacks = page_size * pool.dtype.itemsize % 32 == 0
         else:
-            fits = pool.dtype.itemsize == 2 and page_size >= 8
-        return self.gather_path(pool) if fits else "xla"
+            moves = dim % 64 == 0 and dim <= 256
+            stacks = pool.dtype.itemsize == 2 and page_size >= 8
+        # Attention and scoring copy pages straight into matrix tiles.
+        return self.path(operation, moves and (stacks or operation == "gather"))
 
-    def describe(self, pool: Pool) -> dict[str, str]:
-        """The path of each operation, in words."""
-        paths = {
-            "attention": self.matmul_path(pool),
-            "scoring": self.matmul_path(pool),
-            "gather": self.gather_path(pool),
-        }
-        return {name: path + " (interpreted)" * (self.interpret and path != "xla") for name, path in paths.items()}
+    def label(self, path: Path) -> str:
+        return path + " (interpreted)" * (self.interpret and path != "xla")
+
+    def describe(self, pool: Pool | jax.ShapeDtypeStruct) -> dict[str, str]:
+        """The path of each operation on the pool, in words."""
+        return {name: self.label(self.pool_path(name, pool)) for name in get_args(PoolOperation.__value__)}

@@ -17,7 +17,7 @@ __all__ = ["Segments", "Work", "attention_received", "paged_attention", "plan_at
 
 def _tilings(tokens: int, group: int, pool: Pool, backend: Backend) -> tuple[Tiling, ...]:
     """One tiling for all segments, or one for decoding tokens and one for longer segments."""
-    match backend.matmul_path(pool):
+    match backend.pool_path("attention", pool):
         case "mosaic-gpu":
             from pallas_kernels.attention import gpu
 
@@ -83,7 +83,7 @@ def paged_attention(
     partials = []
     for work, tiling in zip(works, _tilings(tokens, group, pool, backend), strict=True):
         padded = jnp.pad(rows, ((0, 0), (0, tiling.rows + -tokens * group % tiling.align), (0, 0)))
-        match backend.matmul_path(pool):
+        match backend.pool_path("attention", pool):
             case "mosaic-gpu":
                 from pallas_kernels.attention.gpu import attend
             case "mosaic-tpu":

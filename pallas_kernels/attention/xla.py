@@ -66,7 +66,7 @@ def attend(
         def run_block(block: Array, state: Running) -> Running:
             entries = item.first_page[:, None] + block * per_block + jnp.arange(per_block)[None]
             pages = table.at[jnp.minimum(entries, item.last_page[:, None])].get(mode="promise_in_bounds")
-            if backend.gather_path(pool) == "xla":
+            if backend.pool_path("gather", pool) == "xla":
                 k, v = (pool.at[pages, i].get(mode="promise_in_bounds") for i in (0, 1))
             else:
                 k, v = jnp.unstack(gather_pages(pool, pages, backend), axis=2)

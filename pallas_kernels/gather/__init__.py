@@ -10,7 +10,7 @@ from pallas_kernels.pages import Pool
 def gather_pages(pool: Pool, pages: Int[Array, "*batch"], backend: Backend) -> Float[Array, "*batch 2 page_size dim"]:
     """The contents of `pages`, with zeros for the sentinel."""
     flat = pages.reshape(-1)
-    match backend.gather_path(pool):
+    match backend.pool_path("gather", pool):
         case "mosaic-gpu":
             from pallas_kernels.gather import gpu
 

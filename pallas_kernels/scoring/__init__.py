@@ -25,7 +25,7 @@ def rule_scores(
     """
     heads, _, dim = memory.shape
     memory = memory.astype(pool.dtype)
-    match backend.matmul_path(pool):
+    match backend.pool_path("scoring", pool):
         case "mosaic-gpu":
             from pallas_kernels.scoring import gpu
 

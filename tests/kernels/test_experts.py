@@ -5,7 +5,8 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from pallas_kernels import Backend
-from pallas_kernels.experts import reference, routed_experts
+from pallas_kernels.experts import experts_path, reference, routed_experts
+from tests.kernels.backends import KERNELS, TARGETS, lowered
 
 
 def make_case(tokens, dtype, experts=6, k=2, hidden=32, inner=24):
@@ -35,6 +36,39 @@ def assert_close(got, want):
 def test_xla_equals_numpy(backend, tokens, dtype):
     args, want = make_case(tokens, dtype)
     assert_close(routed_experts(*args, backend), want)
+
+
+@pytest.mark.parametrize("kernels", KERNELS[1:])
+def test_kernels_equal_numpy(kernels):
+    backend = Backend.choose(kernels)
+    # Two tiles in one group, and more steps than the GPU kernel has stages.
+    args, want = make_case(70, jnp.bfloat16, experts=4, hidden=384, inner=128)
+    assert experts_path(args[1], backend) == f"mosaic-{kernels}"
+    assert_close(routed_experts(*args, backend), want)
+
+
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_a_step_that_skips_every_pair_gives_zeros(kernels):
+    (x, gate_up, down, chosen, weights), _ = make_case(2, jnp.bfloat16, experts=2, hidden=128, inner=128)
+    assert not routed_experts(x, gate_up, down, chosen + 9, weights, Backend.choose(kernels)).any()
+
+
+def shapes(tokens, experts, inner, dtype=jnp.bfloat16):
+    sizes = (tokens, 2048), (experts, 2 * inner, 2048), (experts, 2048, inner), (tokens, 8), (tokens, 8)
+    return list(map(jax.ShapeDtypeStruct, sizes, [dtype] * 3 + [jnp.int32, jnp.float32]))
+
+
+@pytest.mark.parametrize("backend", TARGETS, ids=str)
+@pytest.mark.parametrize(("tokens", "experts", "inner"), [(1, 128, 768), (2048, 256, 512)])
+def test_lowers_at_real_shapes(backend, tokens, experts, inner):
+    text = lowered(jax.jit(lambda *args: routed_experts(*args, backend)), backend, *shapes(tokens, experts, inner))
+    assert "mosaic_gpu" in text or "tpu_custom_call" in text
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_xla_holds_no_more_than_one_expert_aside(dtype):
+    compiled = routed_experts.lower(*shapes(8, 128, 768, dtype), Backend()).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * (3 * 768 * 2048 * 4)
 
 
 def test_reference_equals_numpy():
