@@ -1,0 +1,110 @@
+"""Compares kernels with their references, on small random inputs of a model's own shapes.
+
+Each check returns at once if its operation takes the XLA path, and raises `KernelMismatchError` if the kernel is wrong.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from pallas_kernels.attention import Segments, paged_attention, plan_attention
+from pallas_kernels.attention import reference as attention_reference
+from pallas_kernels.backend import Backend
+from pallas_kernels.experts import experts_path, routed_experts
+from pallas_kernels.experts import reference as experts_reference
+from pallas_kernels.gather import gather_pages
+from pallas_kernels.gather import reference as gather_reference
+from pallas_kernels.pages import SENTINEL
+from pallas_kernels.scoring import SCORE_BLOCK, rule_scores
+
+TOLERANCE = {2: 0.03, 4: 0.001}
+"""The relative error that a row may have, by the bytes of the inputs' dtype."""
+
+
+class KernelMismatchError(Exception):
+    pass
+
+
+def compare(got: Array, want: Array, tolerance: float) -> None:
+    """Row by row along the last axis, so that one wrong row is not lost among the others."""
+    ours, theirs = np.asarray(got, np.float32), np.asarray(want, np.float32)
+    wrong = ~(np.linalg.norm(ours - theirs, axis=-1) <= tolerance * np.linalg.norm(theirs, axis=-1))
+    if wrong.any():
+        raise KernelMismatchError(f"{wrong.sum()} of {wrong.size} rows differ from the reference")
+
+
+def _tolerance(dtype: DTypeLike) -> float:
+    return TOLERANCE[jnp.dtype(dtype).itemsize]
+
+
+def _normal(rng: np.random.Generator, shape: tuple[int, ...], dtype: DTypeLike, scale: float = 1) -> Array:
+    return jax.device_put((rng.standard_normal(shape, np.float32) * scale).astype(dtype))
+
+
+def _page(page_size: int, dim: int, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, 2, page_size, dim), dtype)
+
+
+def check_gather(backend: Backend, *, page_size: int, dim: int, dtype: DTypeLike) -> None:
+    if backend.pool_path("gather", _page(page_size, dim, dtype)) == "xla":
+        return
+    rng = np.random.default_rng(0)
+    pool = _normal(rng, (9, 2, page_size, dim), dtype)
+    pages = jax.device_put(np.arange(5 if backend.interpret else 300) * 4 % len(pool))
+    got = jax.jit(gather_pages, static_argnames="backend")(pool, pages, backend)
+    compare(got, jax.jit(gather_reference.gather)(pool, pages), 0)
+
+
+def check_attention(backend: Backend, *, kv_heads: int, group: int, page_size: int, dim: int, dtype: DTypeLike) -> None:
+    """A mixed step with padding, over scattered pages. Its heads run from empty to long enough to be split."""
+    if backend.pool_path("attention", _page(page_size, dim, dtype)) == "xla":
+        return
+    rng, tokens, longest = np.random.default_rng(0), 24, 100 if backend.interpret else 1100
+    lengths = np.array([1, 1, 19, 0])
+    before = rng.integers(longest, size=(len(lengths), kv_heads))
+    before[0, 0], before[1:3, -1] = 0, longest
+    width = (longest + tokens) // page_size + 1
+    table = 1 + rng.permutation(before.size * width)
+    segments = Segments(
+        lengths.cumsum() - lengths, lengths, np.arange(before.size).reshape(-1, kv_heads) * width, before
+    )
+    # Large queries put most weight on a few rows, so that a wrong row shows.
+    q = _normal(rng, (tokens, kv_heads * group, dim), dtype, scale=2)
+    args = q, _normal(rng, (len(table) + 1, 2, page_size, dim), dtype), table, segments
+
+    @jax.jit
+    def attend(q: Array, pool: Array, table: Array, segments: Segments) -> Array:
+        return paged_attention(q, pool, table, plan_attention(segments, tokens, group, pool, backend), backend)[0]
+
+    want = jax.jit(attention_reference.attention, static_argnums=4)(*args, longest + tokens)
+    compare(attend(*args), want, _tolerance(dtype))
+
+
+def check_scoring(backend: Backend, *, group: int, page_size: int, dim: int, dtype: DTypeLike) -> None:
+    if backend.pool_path("scoring", _page(page_size, dim, dtype)) == "xla":
+        return
+    rng, blocks, heads = np.random.default_rng(0), 4 if backend.interpret else 100, 3
+    pages = 1 + rng.permutation(blocks * SCORE_BLOCK // page_size).reshape(blocks, -1)
+    pages[1, 1:] = pages[-1] = SENTINEL
+    memory, pool = _normal(rng, (heads, group, dim), dtype), _normal(rng, (pages.size + 1, 2, page_size, dim), dtype)
+    score = jax.jit(rule_scores, static_argnames="backend")
+    args = memory, pool, pages, np.arange(blocks) * heads // blocks
+    compare(score(*args, backend), score(*args, Backend("xla", backend.platform)), _tolerance(dtype))
+
+
+def check_experts(backend: Backend, *, hidden: int, inner: int, dtype: DTypeLike) -> None:
+    """One expert has several tiles of tokens, one has none, and some pairs are skipped."""
+    experts, tokens = 4, 8 if backend.interpret else 150
+    if experts_path(jax.ShapeDtypeStruct((experts, 2 * inner, hidden), dtype), backend) == "xla":
+        return
+    rng = np.random.default_rng(0)
+    args = (
+        _normal(rng, (tokens, hidden), dtype),
+        _normal(rng, (experts, 2 * inner, hidden), dtype, hidden**-0.5),
+        _normal(rng, (experts, hidden, inner), dtype, inner**-0.5),
+        np.stack([np.full(tokens, 2), rng.choice([-1, 0, 3, experts], tokens)], axis=1),
+        rng.random((tokens, 2), np.float32),
+    )
+    compare(routed_experts(*args, backend), jax.jit(experts_reference.experts)(*args), _tolerance(dtype))
