@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from datetime import date
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,8 +48,8 @@ class Chat:
     def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
         return cls(load_tokenizer(Path(folder)))
 
-    def encode(self, request: Request) -> Tokens:
-        """The prompt of a request that has `messages` or `text`."""
+    def encode(self, request: Request, *, today: date | None = None) -> Tokens:
+        """The prompt of a request that has `messages` or `text`. `today` is for a template that writes the date."""
         read_options(request)
         if request.text is not None:
             return self._encoder.encode(Copier().copy(request.text, "text"), request.cache_salt)
@@ -60,6 +61,7 @@ class Chat:
             copier.copy(messages, "messages"),
             copier.copy(request.tools, "tools"),
             copier.copy(request.chat_template_kwargs, "chat_template_kwargs"),
+            today=today,
         )
         return self._encoder.encode(text, request.cache_salt)
 

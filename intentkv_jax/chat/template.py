@@ -1,7 +1,10 @@
 """The model's own chat template, and what it can do, found by rendering small conversations."""
 
 import inspect
+import json
+import re
 from collections.abc import Mapping
+from datetime import date
 from typing import Any
 
 from intentkv_jax.api.errors import ModelError, RequestError
@@ -9,6 +12,10 @@ from intentkv_jax.chat.inline_tools import inline_tools
 from intentkv_jax.chat.messages import Message
 from intentkv_jax.chat.tags import CALL, END_THINK
 from intentkv_jax.chat.values import expect, refuse
+
+FIXED_DATE = date(2025, 7, 1)
+"""Stands for today in prompts that must be the same on every day, such as those that a head is fitted on."""
+_ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
 
 SYSTEM: Message = {"role": "system", "content": "probe-system"}
 USER: Message = {"role": "user", "content": "probe-user"}
@@ -63,6 +70,7 @@ class Template:
         variables: Mapping[str, Any] | None = None,
         *,
         open_reply: bool = True,
+        today: date | None = None,
     ) -> str:
         variables = variables or {}
         for name in variables:
@@ -71,7 +79,7 @@ class Template:
         expect(variables.get("enable_thinking"), bool, "chat_template_kwargs.enable_thinking", optional=True)
         if not self._knows_tools:
             messages, tools = inline_tools(messages, tools, self._default_system), None
-        return self._apply(messages, tools, variables, open_reply)
+        return self._apply(messages, tools, variables, open_reply, today)
 
     def _apply(
         self,
@@ -79,11 +87,16 @@ class Template:
         tools: list[Any] | None = None,
         variables: Mapping[str, Any] | None = None,
         open_reply: bool = True,
+        today: date | None = None,
     ) -> str:
         try:
+            source = self._tokenizer.get_chat_template(tools=tools or None)
+            if today:  # transformers lets no function reach a template, so the date is written into the source.
+                source = _ASKS_THE_DATE.sub(lambda call: json.dumps(today.strftime(call["format"])), source)
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
+                chat_template=source,
                 add_generation_prompt=open_reply,
                 tokenize=False,
                 **variables or {},

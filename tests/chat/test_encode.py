@@ -2,6 +2,7 @@ import copy
 import json
 import random
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 
 import numpy as np
 import pytest
@@ -208,6 +209,13 @@ def test_a_failing_template_refuses_the_request():
     chat = Chat(llama_tokenizer("{% if messages[1] %}{{ raise_exception('One at a time.') }}{% endif %}Hi"))
     with pytest.raises(RequestError, match="One at a time"):
         chat.encode(make_request(messages=HELLO * 2))
+
+
+def test_a_template_writes_the_date_that_it_is_given():
+    chat = Chat(llama_tokenizer("{{ strftime_now('%d %b') if strftime_now is defined }} {{ strftime_now(\"%Y\") }}"))
+    tokens = chat.encode(make_request(), today=date(1999, 3, 4))
+    assert b"".join(map(chat.token_bytes, tokens)) == b"04 Mar 1999"
+    assert b"1999" not in b"".join(map(chat.token_bytes, chat.encode(make_request())))
 
 
 def test_the_request_is_not_changed(model):

@@ -6,7 +6,7 @@ from itertools import pairwise
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.api.request import Request
 from intentkv_jax.api.session import Session
-from intentkv_jax.chat import Chat
+from intentkv_jax.chat import FIXED_DATE, Chat
 from intentkv_jax.chat.turns import Layout, Tokens, find_layout
 from train.traces.errors import located
 
@@ -28,7 +28,7 @@ def render(chat: Chat, session: Session, max_tokens: int) -> Rendered:
     if chat.markers is None:
         raise ModelError("The model has no chat template that marks assistant turns, and traces need one.")
     with located(f"Session {session.id!r:.200} cannot be rendered"):
-        tokens = chat.encode(Request(messages=session.messages, tools=session.tools or None))
+        tokens = chat.encode(Request(messages=session.messages, tools=session.tools or None), today=FIXED_DATE)
     # The generation prompt makes one turn more than there are replies, so every reply has a turn after it.
     turns = find_layout(tokens, chat.markers).turns
     replies = []
