@@ -30,7 +30,8 @@ def timed(*words: object) -> dict:
 def write_inputs(folder: Path, count: int) -> tuple[Path, Path]:
     """Sessions of about 1,000 tokens: as traces, and as requests for each one's last reply."""
     sessions = [generate_session(seed, questions=3) for seed in range(count)]
-    requests = [{"messages": one.prompts()[-1], "tools": one.tools, "max_tokens": 8} for one in sessions]
+    options = {"max_tokens": 8, "temperature": 0}
+    requests = [{"messages": one.prompts()[-1], "tools": one.tools, **options} for one in sessions]
     paths = folder / f"traces-{count}.jsonl", folder / f"requests-{count}.jsonl"
     for path, lines in zip(paths, (map(asdict, sessions), requests), strict=True):
         path.write_text("".join(json.dumps(line) + "\n" for line in lines))

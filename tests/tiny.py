@@ -40,7 +40,7 @@ def write_tiny_model(folder, kind="qwen3", *, seed=0, **config_overrides):
     tokenizer = byte_tokenizer()
     tokenizer.save_pretrained(folder)
     config = tiny_config(kind, **{"eos_token_id": tokenizer.eos_token_id, **config_overrides})
-    generation = {"eos_token_id": [tokenizer.eos_token_id, tokenizer.pad_token_id]}
+    generation = {"eos_token_id": [tokenizer.eos_token_id, tokenizer.pad_token_id], "temperature": 0}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2))
     save_file(tiny_tensors(config, seed), folder / "model.safetensors", metadata={"format": "pt"})

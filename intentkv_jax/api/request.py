@@ -42,7 +42,7 @@ class Request:
     """One prompt, as exactly one of `messages`, `token_ids` and `text`, and how to answer it.
 
     Fields mean what they do in OpenAI's chat API or in vLLM's. A sampling field left at None takes its
-    value from the model's generation config.
+    value from the model's generation config, or else OpenAI's default.
     """
 
     messages: Sequence[Mapping[str, Any]] | None = None
@@ -65,6 +65,7 @@ class Request:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     seed: int | None = None
+    """-1 means None, as in vLLM and llama.cpp."""
     stop: str | Sequence[str] = ()
     ignore_eos: bool = False
     logprobs: int | None = None
@@ -85,6 +86,8 @@ class Request:
                 noun = "an integer" if kind is Integral else "a number"
                 span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise RequestError(f"{name} must be {noun} {span}, not {value!r:.60}.", param=name)
+        if self.seed == -1:
+            object.__setattr__(self, "seed", None)
         for name, (kind, noun) in _TYPES.items():
             if not isinstance(getattr(self, name), kind):
                 raise RequestError(f"{name} must be {noun}, not {getattr(self, name)!r:.60}.", param=name)

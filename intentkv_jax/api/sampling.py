@@ -23,9 +23,9 @@ class SamplingParams:
 
     @classmethod
     def of_model(cls, generation_config: Mapping[str, Any]) -> Self:
-        """As in transformers, a model whose file does not set `do_sample` decodes greedily."""
+        """What the file leaves out takes OpenAI's default. One that turns `do_sample` off asks for greedy decoding."""
         given: dict[str, Any] = {name: generation_config.get(name) for name in _FIELDS if name != "seed"}
-        if not generation_config.get("do_sample"):
+        if generation_config.get("do_sample") is False:
             given["temperature"] = 0.0
         try:
             return cls()._with(Request(text="", **given))

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from intentkv_jax import ModelError
+from intentkv_jax.api.sampling import SamplingParams
 from intentkv_jax.device.sampling import Rows, SamplerState, SamplingPath, draw, top
 from tests.engine.oracle import masked_pass
 from tests.engine.support import session
@@ -94,6 +95,26 @@ def test_penalties_equal_their_definitions(engine, tiny):
             scores[earlier] -= -1.5 + 0.6 * count
         assert scores.argmax() == token
     assert len(set(tokens)) < len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("config", "temperature"),
+    [
+        ({}, 1),
+        ({"do_sample": None, "top_k": 5}, 1),
+        ({"temperature": 0.7}, 0.7),
+        ({"temperature": 0}, 0),
+        ({"do_sample": True}, 1),
+        ({"do_sample": False, "temperature": 0.7}, 0),
+    ],
+)
+def test_only_a_model_that_asks_for_it_is_greedy(config, temperature):
+    assert SamplingParams.of_model(config).temperature == temperature
+
+
+def test_a_seed_of_minus_one_is_no_seed(engine):
+    replies = engine.generate_many([session(1)] * 3, temperature=1.0, seed=-1, **ASK)
+    assert len({reply.token_ids for reply in replies}) == 3
 
 
 def test_the_generation_config_fills_the_gaps_and_is_logged(start, tmp_path, caplog):

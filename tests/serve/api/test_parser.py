@@ -172,3 +172,8 @@ def test_any_value_in_any_field_is_parsed_or_refused(value):
                 assert parse(url, **{name: value})
             except RequestError as error:
                 assert error.param
+
+
+def test_a_seed_of_minus_one_seeds_no_choice():
+    call = parse_body(CHAT, {"messages": [{"role": "user", "content": "Hi"}], "seed": -1, "n": 3})
+    assert [request.seed for request in call.requests] == [None] * 3
