@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 
-KINDS = {"matrix products": r"nvjet|gemm|gemv|cutlass|splitK", "attention": r"mosaic"}
+KINDS = {"matrix products": r"nvjet|gemm|gemv|cutlass|splitK", "attention": r"attend_item", "other Pallas": r"mosaic"}
 
 
 class Launch(NamedTuple):

@@ -14,7 +14,7 @@ def operand(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
 
 
 def launch(body: Callable[..., None], programs: int, out: Any, scratch: list[Any], interpret: bool) -> Any:
-    """Run `body` once for each index of the axis "program"."""
+    """Run `body` once for each index of the axis "program". Profiles show the kernel under the name of `body`."""
     return plgpu.kernel(
         body,
         out_type=out,

@@ -40,8 +40,9 @@ def attend(
     _, _, page_size, dim = pool.shape
     rows, block, per_block = tiling.rows, tiling.block, tiling.block // page_size
 
-    def body(q_ref: Any, pool_ref: Any, table_ref: Any, items_ref: Any, *refs: Any) -> None:
-        parts_ref, sums_ref, tile, sums, keys, values, tile_arrived, keys_arrived, values_arrived = refs
+    def attend_item(q_ref: Any, pool_ref: Any, table_ref: Any, items_ref: Any, *refs: Any) -> None:
+        parts_ref, sums_ref, tile_slot, sums, keys_slot, values, tile_arrived, keys_arrived, values_arrived = refs
+        tile, keys = tile_slot.at[0], keys_slot.at[0]
         index = lax.axis_index("program")
         item = Items(*(items_ref[field, index] for field in range(len(Items._fields))))
 
@@ -63,8 +64,12 @@ def attend(
             # Read early, so that the table's latency hides behind this block's products.
             upcoming = look_up(step + 1)
 
+            # Always 0, which the compiler cannot tell. With fixed addresses it keeps wgmma's descriptors in
+            # registers through the loop, one for each 16 columns, and a head of 256 then spills.
+            slot = (step > item.last_page).astype(jnp.int32)
+
             def multiply(accumulator: Any) -> Array:
-                plgpu.wgmma(accumulator, tile, keys.transpose((1, 0)))
+                plgpu.wgmma(accumulator, tile_slot.at[slot], keys_slot.at[slot].transpose((1, 0)))
                 return accumulator[...]
 
             plgpu.barrier_wait(keys_arrived)
@@ -114,12 +119,12 @@ def attend(
         jax.ShapeDtypeStruct((count, rows), jnp.float32),
     )
     scratch = [
-        operand((rows, dim), q.dtype),
+        operand((1, rows, dim), q.dtype),
         plgpu.SMEM((rows,), jnp.float32),
-        operand((block, dim), pool.dtype),
+        operand((1, block, dim), pool.dtype),
         operand((block, dim), pool.dtype),
         plgpu.Barrier(),
         plgpu.Barrier(num_arrivals=per_block),
         plgpu.Barrier(num_arrivals=per_block),
     ]
-    return launch(body, count, out, scratch, backend.interpret)(q, pool, table, jnp.stack(items))
+    return launch(attend_item, count, out, scratch, backend.interpret)(q, pool, table, jnp.stack(items))

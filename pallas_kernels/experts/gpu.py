@@ -34,7 +34,7 @@ def _product(
     columns, strips, steps = STRIP // parts, matrices.shape[1] // STRIP, rows.shape[1] // DEPTH
     width, stages = columns * strips, min(STAGES, steps)
 
-    def body(rows_ref: Any, matrices_ref: Any, tiles_ref: Any, out_ref: Any, *scratch: Any) -> None:
+    def multiply_tile(rows_ref: Any, matrices_ref: Any, tiles_ref: Any, out_ref: Any, *scratch: Any) -> None:
         left, right, staged, arrived = scratch
         program = lax.axis_index("program")
         expert, start, size = (tiles_ref[field, lax.div(program, strips)] for field in range(len(Tiles._fields)))
@@ -82,7 +82,7 @@ def _product(
         plgpu.Barrier(num_arrivals=1 + parts, num_barriers=stages),
     ]
     out = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
-    return launch(body, len(tiles.size) * strips, out, scratch, interpret)(rows, matrices, jnp.stack(tiles))
+    return launch(multiply_tile, len(tiles.size) * strips, out, scratch, interpret)(rows, matrices, jnp.stack(tiles))
 
 
 def experts(

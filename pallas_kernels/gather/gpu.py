@@ -16,7 +16,7 @@ from pallas_kernels.pages import SENTINEL, Pool
 def gather(pool: Pool, pages: Int[Array, " n"], interpret: bool) -> Float[Array, "n 2 page_size dim"]:
     shape = pool.shape[1:]
 
-    def body(pool_ref: Any, pages_ref: Any, out_ref: Any, staged: Any, arrived: Any) -> None:
+    def gather_page(pool_ref: Any, pages_ref: Any, out_ref: Any, staged: Any, arrived: Any) -> None:
         index = lax.axis_index("program")
         page = pages_ref[index]
 
@@ -35,4 +35,4 @@ def gather(pool: Pool, pages: Int[Array, " n"], interpret: bool) -> Float[Array,
 
     out = jax.ShapeDtypeStruct((len(pages), *shape), pool.dtype)
     scratch = [plgpu.SMEM(shape, pool.dtype), plgpu.Barrier()]
-    return launch(body, len(pages), out, scratch, interpret)(pool, pages)
+    return launch(gather_page, len(pages), out, scratch, interpret)(pool, pages)

@@ -25,7 +25,7 @@ def products(
     page_size = pool.shape[2]
     rows, columns = per_block * page_size, -(-group // 8) * 8
 
-    def body(
+    def score_block(
         memory_ref: Any,
         pool_ref: Any,
         pages_ref: Any,
@@ -58,4 +58,4 @@ def products(
         plgpu.Barrier(num_arrivals=per_block + 1),
     ]
     memory = jnp.pad(memory, ((0, 0), (0, columns - group), (0, 0)))
-    return launch(body, blocks, out, scratch, interpret)(memory, pool, pages, head)[:, :, :group]
+    return launch(score_block, blocks, out, scratch, interpret)(memory, pool, pages, head)[:, :, :group]

@@ -48,7 +48,7 @@ def assert_close(got, want):
 @pytest.mark.parametrize("kernels", KERNELS)
 @pytest.mark.parametrize(
     ("lengths", "tokens", "group", "page_size", "dim"),
-    [([1, 1, 21, 0], 32, 4, 16, 128), ([1, 14, 1], 16, 5, 32, 128), ([3, 1], 4, 3, 8, 64)],
+    [([1, 1, 21, 0], 32, 4, 16, 128), ([1, 14, 1], 16, 5, 32, 128), ([3, 1], 4, 3, 8, 64), ([1, 9], 10, 6, 16, 256)],
 )
 def test_mixed_step_equals_dense_attention(kernels, lengths, tokens, group, page_size, dim):
     args, want = make_case(lengths, tokens=tokens, group=group, page_size=page_size, dim=dim, dtype=jnp.bfloat16)
@@ -87,14 +87,16 @@ def test_reference_equals_dense_attention():
 
 
 @pytest.mark.parametrize("backend", TARGETS, ids=str)
-@pytest.mark.parametrize(("group", "tokens"), [(4, 16), (5, 512)])
-def test_lowers_at_real_shapes(backend, group, tokens):
+@pytest.mark.parametrize(
+    ("kv_heads", "group", "dim", "tokens"), [(8, 4, 128, 16), (8, 5, 128, 512), (4, 6, 256, 256), (1, 8, 256, 1)]
+)
+def test_lowers_at_real_shapes(backend, kv_heads, group, dim, tokens):
     def ints(*shape):
         return jax.ShapeDtypeStruct(shape, jnp.int32)
 
     count = min(tokens, 128)
-    q = jax.ShapeDtypeStruct((tokens, 8 * group, 128), jnp.bfloat16)
-    pool = jax.ShapeDtypeStruct((1_000_000, 2, 16, 128), jnp.bfloat16)
-    segments = Segments(ints(count), ints(count), ints(count, 8), ints(count, 8))
+    q = jax.ShapeDtypeStruct((tokens, kv_heads * group, dim), jnp.bfloat16)
+    pool = jax.ShapeDtypeStruct((1_000_000, 2, 16, dim), jnp.bfloat16)
+    segments = Segments(ints(count), ints(count), ints(count, kv_heads), ints(count, kv_heads))
     text = lowered(jax.jit(lambda *args: run(*args, backend)), backend, q, pool, ints(2**26), segments)
     assert "mosaic_gpu" in text or "tpu_custom_call" in text

@@ -19,9 +19,9 @@ def test_copies_pages_and_masks_the_sentinel(kernels, page_size, dtype):
 
 
 @pytest.mark.parametrize("backend", TARGETS, ids=str)
-@pytest.mark.parametrize("page_size", [1, 16])
-def test_lowers_at_real_shapes(backend, page_size):
-    pool = jax.ShapeDtypeStruct((1_000_000, 2, page_size, 128), jnp.bfloat16)
+@pytest.mark.parametrize(("page_size", "dim"), [(1, 128), (16, 128), (16, 256)])
+def test_lowers_at_real_shapes(backend, page_size, dim):
+    pool = jax.ShapeDtypeStruct((1_000_000, 2, page_size, dim), jnp.bfloat16)
     pages = jax.ShapeDtypeStruct((288,), jnp.int32)
     text = lowered(jax.jit(lambda *args: gather_pages(*args, backend)), backend, pool, pages)
     assert "mosaic_gpu" in text or "tpu_custom_call" in text

@@ -8,30 +8,31 @@ from tests.kernels.backends import KERNELS, TARGETS, lowered
 
 
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.parametrize(("page_size", "group"), [(16, 4), (32, 5), (1, 3)])
-def test_equals_equation_3(kernels, page_size, group):
+@pytest.mark.parametrize(("page_size", "group", "dim"), [(16, 6, 256), (32, 5, 128), (1, 3, 128)])
+def test_equals_equation_3(kernels, page_size, group, dim):
     rng = np.random.default_rng(0)
     head = np.array([0, 0, 2, 0])
     pages = 1 + rng.permutation(4 * SCORE_BLOCK // page_size).reshape(4, -1)
     pages[1, 1:] = pages[3] = SENTINEL
-    pool = rng.normal(size=(pages.size + 1, 2, page_size, 128)).astype(jnp.bfloat16)
+    pool = rng.normal(size=(pages.size + 1, 2, page_size, dim)).astype(jnp.bfloat16)
     pool[SENTINEL] = np.nan
-    memory = rng.normal(size=(3, group, 128)).astype(jnp.bfloat16)
+    memory = rng.normal(size=(3, group, dim)).astype(jnp.bfloat16)
 
     want = np.zeros((*pages.shape, page_size))
     for h in (0, 2):
         mine = (head[:, None] == h) & (pages != SENTINEL)
-        weights = np.exp(pool[pages[mine], 0].astype(float) @ memory[h].astype(float).T / np.sqrt(128))
+        weights = np.exp(pool[pages[mine], 0].astype(float) @ memory[h].astype(float).T / np.sqrt(dim))
         want[mine] = (weights / weights.sum(axis=(0, 1))).sum(axis=-1)
     got = rule_scores(*map(jnp.asarray, (memory, pool, pages, head)), Backend.choose(kernels))
     np.testing.assert_allclose(got, want.reshape(4, -1), rtol=1e-3)
 
 
 @pytest.mark.parametrize("backend", TARGETS, ids=str)
-def test_lowers_at_real_shapes(backend):
+@pytest.mark.parametrize(("group", "dim"), [(4, 128), (6, 256)])
+def test_lowers_at_real_shapes(backend, group, dim):
     shapes = [
-        ((288, 4, 128), jnp.float32),
-        ((1_000_000, 2, 16, 128), jnp.bfloat16),
+        ((288, group, dim), jnp.float32),
+        ((1_000_000, 2, 16, dim), jnp.bfloat16),
         ((262_144, 4), jnp.int32),
         ((262_144,), jnp.int32),
     ]
