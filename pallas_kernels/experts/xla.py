@@ -7,6 +7,10 @@ from jaxtyping import Array, Float, Float32, Int
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.experts.groups import combine, group, tile
+from pallas_kernels.ragged import ceil_div
+
+LANES = 8
+"""Tiles that an accelerator runs in lockstep, since the host starts each round of a loop whose count varies."""
 
 
 def _height(tokens: int, pairs: int, experts: int, backend: Backend) -> int:
@@ -24,19 +28,23 @@ def experts(
     backend: Backend,
 ) -> Float[Array, "tokens hidden"]:
     height = _height(len(x), chosen.size, len(down), backend)
-    groups = group(chosen, len(down), align=1, spare=height)
+    groups = group(chosen, len(down), align=1, spare=0)
     tiles = tile(groups, height)
+    lanes = 1 if backend.platform == "cpu" else min(LANES, len(tiles.size))
 
-    def product(rows: Array, matrix: Array) -> Array:
-        return jnp.einsum("ri,oi->ro", rows, matrix, precision="highest", preferred_element_type=jnp.float32)
+    def product(rows: Array, matrices: Array, expert: Array) -> Array:
+        # On a CPU, a slice is faster than a gather.
+        own = jnp.stack([matrices[index] for index in expert])
+        return jnp.einsum("nri,noi->nro", rows, own, precision="highest", preferred_element_type=jnp.float32)
 
-    def run_tile(index: Array, results: Array) -> Array:
-        expert, start = tiles.expert[index], tiles.start[index]
-        rows = x[lax.dynamic_slice_in_dim(groups.token, start, height)]
-        gate, up = jnp.split(product(rows, gate_up[expert]), 2, axis=1)
-        result = product((jax.nn.silu(gate) * up).astype(x.dtype), down[expert])
-        # What this writes past its group, the next tile overwrites.
-        return lax.dynamic_update_slice_in_dim(results, result.astype(x.dtype), start, 0)
+    def run_lanes(index: Array, results: Array) -> Array:
+        # A last round that would pass the end starts earlier, and computes some tiles again.
+        expert, start, size = (lax.dynamic_slice_in_dim(field, index * lanes, lanes) for field in tiles)
+        rank = jnp.arange(height)[None]
+        at = jnp.where(rank < size[:, None], start[:, None] + rank, len(results))
+        gate, up = jnp.split(product(x[groups.token.at[at].get(mode="clip")], gate_up, expert), 2, axis=2)
+        result = product((jax.nn.silu(gate) * up).astype(x.dtype), down, expert)
+        return results.at[at].set(result.astype(x.dtype), mode="drop")
 
     results = jnp.zeros((len(groups.token), x.shape[1]), x.dtype)
-    return combine(lax.fori_loop(0, (tiles.size > 0).sum(), run_tile, results), groups, weights)
+    return combine(lax.fori_loop(0, ceil_div((tiles.size > 0).sum(), lanes), run_lanes, results), groups, weights)

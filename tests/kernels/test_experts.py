@@ -34,7 +34,8 @@ def assert_close(got, want):
 @pytest.mark.parametrize("backend", [Backend(), Backend(platform="gpu")], ids=str)
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, jnp.float32), (150, jnp.float32), (9, jnp.bfloat16)])
 def test_xla_equals_numpy(backend, tokens, dtype):
-    args, want = make_case(tokens, dtype)
+    # More tiles than run in lockstep, and no multiple of that.
+    args, want = make_case(tokens, dtype, experts=12)
     assert_close(routed_experts(*args, backend), want)
 
 
