@@ -32,6 +32,12 @@ def seconds(function: Callable[..., Any], *args: Any, repeats: int = 20) -> floa
     return float(np.median(times[1:]))
 
 
+def copy_bandwidth(size: int = 2**31) -> float:
+    """Bytes read and written per second, by a copy of `size` bytes."""
+    block = jax.random.normal(jax.random.key(0), (size // 2**16, 2**15), jnp.bfloat16)
+    return 2 * block.nbytes / seconds(jnp.copy, block)
+
+
 def _layer_weights(config: ModelConfig) -> int:
     return sum(math.prod(shape) for name, shape in weight_shapes(config).items() if name.startswith("layers."))
 
@@ -57,9 +63,9 @@ def limit(config: ModelConfig, budget: float, bandwidth: float, flops: float) ->
 
 def main() -> None:
     config, key = ModelConfig.from_dict(QWEN3_8B), jax.random.key(0)
-    block = jax.random.normal(key, (2**15, 2**15), jnp.bfloat16)
-    bandwidth = 2 * block.nbytes / seconds(jnp.copy, block) / 1e12
-    x, w = block[:4096, :4096], block[:24576, :4096]
+    bandwidth = copy_bandwidth() / 1e12
+    w = jax.random.normal(key, (24576, 4096), jnp.bfloat16)
+    x = w[:4096]
     product = jax.jit(lambda x, w: x @ w.T, compiler_options=compiler_options(Backend.choose()))
     # Long enough for the chip to reach its power limit, as it does under an engine.
     flops = 2 * len(x) * w.size / seconds(product, x, w, repeats=300) / 1e12

@@ -1,0 +1,60 @@
+"""The experts' product of one layer, as a share of the device's copy bandwidth. Only chosen experts count as read."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from benchmarks.ceilings import copy_bandwidth, seconds
+from intentkv_jax.device.programs import compiler_options
+from pallas_kernels import Backend
+from pallas_kernels.experts import experts_path, routed_experts
+
+# name: (experts, chosen by a token, hidden size, an expert's width)
+LAYERS = {"qwen3-30b-a3b": (128, 8, 2048, 768), "qwen3.5-35b-a3b": (256, 8, 2048, 512), "small": (16, 2, 256, 128)}
+ROUNDS = 8
+"""One program runs the layer this often, on other experts each time, so that neither a cache nor its start counts."""
+
+
+def rounds(x: Array, gate_up: Array, down: Array, choices: Array, backend: Backend) -> Array:
+    for chosen in choices:
+        x += routed_experts(x, gate_up, down, chosen, jnp.full(chosen.shape, 0.1 / chosen.shape[1]), backend)
+    return x
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
+    parser.add_argument("--shape", nargs="+", choices=LAYERS, default=[name for name in LAYERS if name != "small"])
+    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 2048])
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    args = parser.parse_args(argv)
+    backend, rng, keys = Backend.choose(), np.random.default_rng(0), jax.random.split(jax.random.key(0), 3)
+    on_cpu = backend.platform == "cpu"
+    bandwidth = copy_bandwidth(2**28 if on_cpu else 2**31)
+    run = jax.jit(partial(rounds, backend=backend), compiler_options=compiler_options(backend))
+    for shape in args.shape:
+        experts, k, hidden, inner = LAYERS[shape]
+        gate_up = jax.random.normal(keys[0], (experts, 2 * inner, hidden), args.dtype) * hidden**-0.5
+        down = jax.random.normal(keys[1], (experts, hidden, inner), args.dtype) * inner**-0.5
+        for tokens in args.tokens:
+            choices = rng.random((ROUNDS, tokens, experts)).argsort()[..., :k]
+            x = jax.random.normal(keys[2], (tokens, hidden), args.dtype)
+            took = seconds(run, x, gate_up, down, jnp.asarray(choices), repeats=1 if on_cpu else 20) / ROUNDS
+            used = np.mean([len(np.unique(chosen)) for chosen in choices])
+            figures = {
+                "path": experts_path(gate_up, backend),
+                "experts_used": used,
+                "us": took * 1e6,
+                "share_of_copy_bandwidth": used / experts * (gate_up.nbytes + down.nbytes) / took / bandwidth,
+                "tflop_per_second": 6 * tokens * k * hidden * inner / took / 1e12,
+            }
+            print(json.dumps({"case": shape, "tokens": tokens, **figures}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

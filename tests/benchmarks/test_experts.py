@@ -1,0 +1,18 @@
+import json
+
+import pytest
+
+from benchmarks import experts
+
+
+def test_only_the_chosen_experts_count_as_read(monkeypatch, capsys):
+    def one_second_a_round(function, *args, repeats):
+        assert abs(function(*args) - args[0]).max() > 0
+        return experts.ROUNDS
+
+    monkeypatch.setattr(experts, "seconds", one_second_a_round)
+    monkeypatch.setattr(experts, "copy_bandwidth", lambda size: 1e6)
+    experts.main(["--shape", "small", "--tokens", "1"])
+    row = json.loads(capsys.readouterr().out)
+    assert row["experts_used"] == 2
+    assert row["share_of_copy_bandwidth"] == pytest.approx(2 * (3 * 256 * 128 * 2) / 1e6)
