@@ -1,0 +1,57 @@
+"""GPUs that XLA can compile for on a machine that has none. It needs the `cuda` extra.
+
+The figures are those of XLA's own target specifications.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    generation: int
+    """The major compute capability."""
+    memory: int
+    bandwidth: int
+    l2_cache: int
+    clock_ghz: float
+    cores: int
+    fpus_per_core: int = 128
+    shared_memory: int = 233_472
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.generation}0" + "a" * (self.generation >= 9)
+
+    def devices(self, count: int = 1) -> list[Any]:
+        """They take shardings and compile programs, but hold no array and run nothing."""
+        jax.devices()  # Loads the plugin.
+        features = "ACCELERATED_FEATURES" if self.architecture.endswith("a") else "NONE"
+        target = f"""
+            platform_name: "CUDA" device_description_str: "{self.name}" dnn_version_info {{ major: 9 minor: 10 }}
+            gpu_device_info {{
+                cuda_compute_capability {{ major: {self.generation} feature_extension: {features} }}
+                device_memory_size: {self.memory} memory_bandwidth: {self.bandwidth} l2_cache_size: {self.l2_cache}
+                clock_rate_ghz: {self.clock_ghz} core_count: {self.cores} fpus_per_core: {self.fpus_per_core}
+                shared_memory_per_core: {self.shared_memory} shared_memory_per_block: 49152
+                shared_memory_per_block_optin: {self.shared_memory - 1024}
+                registers_per_core_limit: 65536 registers_per_block_limit: 65536
+                threads_per_warp: 32 threads_per_core_limit: 2048 threads_per_block_limit: 1024
+                thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+                block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+                driver_version: "13.0.0" runtime_version: "13.0.0" compile_time_toolkit_version: "13.0.0"
+                dnn_version: "9.10.0"
+            }}"""
+        return topologies.get_topology_desc(self.name, "cuda", target_config=target, topology=f"1x1x{count}").devices
+
+
+CARDS = {
+    "a100": Card("A100 80GB", 8, 85_100_068_864, 2_039_040_000_000, 41_943_040, 1.41, 108, 64, 167_936),
+    "h100": Card("H100 80GB", 9, 84_942_979_072, 3_352_320_000_000, 52_428_800, 1.98, 132),
+    "h200": Card("H200 141GB", 9, 151_397_597_184, 4_800_000_000_000, 52_428_800, 1.98, 132),
+    "b200": Card("B200", 10, 191_502_876_672, 7_672_320_000_000, 132_644_864, 1.965, 148),
+}
