@@ -32,9 +32,9 @@ def seconds(function: Callable[..., Any], *args: Any, repeats: int = 20) -> floa
     return float(np.median(times[1:]))
 
 
-def copy_bandwidth(size: int = 2**31) -> float:
-    """Bytes read and written per second, by a copy of `size` bytes."""
-    block = jax.random.normal(jax.random.key(0), (size // 2**16, 2**15), jnp.bfloat16)
+def copy_bandwidth() -> float:
+    """Bytes read and written per second. On a CPU it would time the first touch of new memory instead."""
+    block = jax.random.normal(jax.random.key(0), (2**15, 2**15), jnp.bfloat16)
     return 2 * block.nbytes / seconds(jnp.copy, block)
 
 

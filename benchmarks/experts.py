@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     backend, rng, keys = Backend.choose(), np.random.default_rng(0), jax.random.split(jax.random.key(0), 3)
     on_cpu = backend.platform == "cpu"
-    bandwidth = copy_bandwidth(2**28 if on_cpu else 2**31)
+    bandwidth = None if on_cpu else copy_bandwidth()
     run = jax.jit(partial(rounds, backend=backend), compiler_options=compiler_options(backend))
     for shape in args.shape:
         experts, k, hidden, inner = LAYERS[shape]
@@ -46,11 +46,13 @@ def main(argv: Sequence[str] | None = None) -> None:
             x = jax.random.normal(keys[2], (tokens, hidden), args.dtype)
             took = seconds(run, x, gate_up, down, jnp.asarray(choices), repeats=1 if on_cpu else 20) / ROUNDS
             used = np.mean([len(np.unique(chosen)) for chosen in choices])
+            rate = used / experts * (gate_up.nbytes + down.nbytes) / took
             figures = {
                 "path": experts_path(gate_up, backend),
                 "experts_used": used,
                 "us": took * 1e6,
-                "share_of_copy_bandwidth": used / experts * (gate_up.nbytes + down.nbytes) / took / bandwidth,
+                "tb_per_second": rate / 1e12,
+                "share_of_copy_bandwidth": bandwidth and rate / bandwidth,
                 "tflop_per_second": 6 * tokens * k * hidden * inner / took / 1e12,
             }
             print(json.dumps({"case": shape, "tokens": tokens, **figures}), flush=True)

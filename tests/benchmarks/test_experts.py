@@ -11,8 +11,8 @@ def test_only_the_chosen_experts_count_as_read(monkeypatch, capsys):
         return experts.ROUNDS
 
     monkeypatch.setattr(experts, "seconds", one_second_a_round)
-    monkeypatch.setattr(experts, "copy_bandwidth", lambda size: 1e6)
+    monkeypatch.setattr(experts, "copy_bandwidth", lambda: 1e12)
     experts.main(["--shape", "small", "--tokens", "1"])
     row = json.loads(capsys.readouterr().out)
     assert row["experts_used"] == 2
-    assert row["share_of_copy_bandwidth"] == pytest.approx(2 * (3 * 256 * 128 * 2) / 1e6)
+    assert row["tb_per_second"] * 1e12 == pytest.approx(2 * (3 * 256 * 128 * 2))
