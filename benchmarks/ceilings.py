@@ -14,7 +14,6 @@ from benchmarks.shapes import QWEN3_8B
 from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, TURNS, mean_rows
 from intentkv_jax.device.programs import compiler_options
 from intentkv_jax.model import ModelConfig
-from intentkv_jax.model.decoder import weight_shapes
 from pallas_kernels import Backend
 
 BUDGETS = (None, 16384, 8192, 4096, 2048)
@@ -39,12 +38,14 @@ def copy_bandwidth() -> float:
 
 
 def _layer_weights(config: ModelConfig) -> int:
-    return sum(math.prod(shape) for name, shape in weight_shapes(config).items() if name.startswith("layers."))
+    return sum(math.prod(one.shape) for name, one in config.weights.items() if name.startswith("layers."))
 
 
 def prefill_flops(config: ModelConfig, tokens: float, keys: float) -> float:
     """For tokens that each attend to `keys` rows on average."""
-    return tokens * (2 * _layer_weights(config) + 4 * keys * config.num_layers * config.num_heads * config.head_dim)
+    return tokens * (
+        2 * _layer_weights(config) + 4 * keys * config.attention_layers * config.num_heads * config.head_dim
+    )
 
 
 def limit(config: ModelConfig, budget: float, bandwidth: float, flops: float) -> float:
@@ -52,7 +53,7 @@ def limit(config: ModelConfig, budget: float, bandwidth: float, flops: float) ->
 
     The shared system prompt costs nothing to store or read.
     """
-    row_bytes = 4 * config.num_layers * config.num_kv_heads * config.head_dim
+    row_bytes = 4 * config.attention_layers * config.num_kv_heads * config.head_dim
     weight_bytes = 2 * (_layer_weights(config) + config.vocab_size * config.hidden_size)
     reading = OUTPUT * (weight_bytes + POOL_BYTES) / bandwidth * mean_rows(budget) * row_bytes / POOL_BYTES
     # An input is computed before its prune point, so it sees the previous turn whole.

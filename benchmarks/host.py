@@ -5,7 +5,7 @@ It has Qwen3-8B's heads and a pool of 6.7 million pages. Launching programs and 
 
 import asyncio
 import json
-from functools import cache, partial
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
@@ -50,12 +50,11 @@ def stand_in(programs: Programs, key: Any) -> Any:
 
 
 def main() -> None:
-    create = PagedCache.create
     with (
         patch.dict(SHAPES, narrow=NARROW),
         patch.object(sizing, "choose_limits", lambda *_: LIMITS),
         patch.object(Backend, "choose", lambda _: Backend(platform="gpu")),
-        patch.object(PagedCache, "create", lambda *args: jax.eval_shape(partial(create, *args))),
+        patch.object(PagedCache, "zeros", lambda shapes, _: shapes),
         patch.object(Programs, "__getitem__", lambda programs, key: stand_in(programs, key)),
         random_engine("narrow", "intentkv") as engine,
     ):

@@ -1,4 +1,4 @@
-"""An engine of Qwen3-8B's shape with random weights."""
+"""An engine of a Qwen model's shape with random weights."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,10 +7,12 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.random_weights import random_decoder
 from benchmarks.shapes import QWEN3_SAMPLING, SHAPES, shape_chat
 from intentkv_jax import Engine, Settings
 from intentkv_jax.chat import Chat
-from intentkv_jax.device.sizing import choose_dtype, claim_gpu_memory
+from intentkv_jax.device import platform
+from intentkv_jax.device.sizing import choose_dtype
 from intentkv_jax.engine.balance import balance
 from intentkv_jax.model import Decoder, ModelConfig
 from intentkv_jax.policies import Candidates, Scores
@@ -32,14 +34,14 @@ class Uneven(IntentKV):
         return newness / share[candidates.head, None] + 1e-6 * jnp.minimum(super().score(candidates), 0)
 
 
-def random_decoder(shape: str, devices: int = 1) -> Decoder:
-    claim_gpu_memory()
-    return Decoder.random(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"), devices=devices)
+def shape_decoder(shape: str, devices: int = 1) -> Decoder:
+    platform.initialise()
+    return random_decoder(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"), devices=devices)
 
 
 def random_engine(shape: str, policy: str, chat: Chat | None = None, **settings: Any) -> Engine:
     """The learned policies get untrained heads, which cost what trained ones do."""
-    decoder, own = random_decoder(shape, settings.get("tensor_parallel_size", 1)), None
+    decoder, own = shape_decoder(shape, settings.get("tensor_parallel_size", 1)), None
     learned: dict[str, Any] = {"intentkv": Uneven, "paper": Paper}
     if policy in learned:
         own = learned[policy](RetentionHead(policy, shape, "", initial_params(policy, decoder.config)))

@@ -17,9 +17,10 @@ import numpy as np
 
 from benchmarks.shapes import SHAPES, shape_chat
 from benchmarks.workloads import Script, recorded_scripts, research_script
-from intentkv_jax.api.settings import POLICIES, Settings
+from intentkv_jax.api.settings import Settings
 from intentkv_jax.chat import Chat
 from intentkv_jax.model import find_model, read_config
+from intentkv_jax.policies.registry import POLICIES
 
 type Generate = Callable[[int, np.ndarray, int], Sequence[int]]
 """(the session's index, its prompt, the reply's length) -> the reply. Each session calls from its own thread."""

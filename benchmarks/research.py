@@ -17,7 +17,7 @@ from benchmarks.random_qwen import random_engine
 from benchmarks.shapes import SHAPES
 from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, TURNS, Transcript, mean_rows
 from intentkv_jax import Engine
-from intentkv_jax.api.settings import POLICIES
+from intentkv_jax.policies.registry import POLICIES
 
 CONTEXT = 65536
 PROFILE_SECONDS = 2

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from intentkv_jax.api.settings import ABLATIONS, DTYPES, Settings
+from intentkv_jax.api.settings import DTYPES, Settings
+from intentkv_jax.policies.registry import LEARNED
 from intentkv_jax.utils.command import MODEL_HELP, Parser, positive, run_command
 
 
@@ -15,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, help=MODEL_HELP)
     add("--data", required=True, nargs="+", type=Path, metavar="TRACES", help="files or folders of recorded sessions")
     add("--out", required=True, type=Path, metavar="FOLDER", help="where the head goes")
-    add("--policy", choices=ABLATIONS, default="intentkv", help="whose head to train (default: %(default)s)")
+    add("--policy", choices=LEARNED, default="intentkv", help="whose head to train (default: %(default)s)")
     add("--dtype", choices=DTYPES, default=Settings.dtype, help="of the frozen model (default: %(default)s)")
     add("--max-tokens", type=positive, default=32768, metavar="N", help="cut sessions here (default: %(default)s)")
     add("--sessions", type=positive, metavar="N", help="use at most N sessions of each --data entry (default: all)")

@@ -7,12 +7,6 @@ from intentkv_jax.api.errors import SettingsError
 
 type Budget = int | Literal["auto"]
 
-POLICIES = ("intentkv", "paper", "paper-rule", "streaming", "snapkv", "h2o", "full")
-ABLATIONS = {
-    "intentkv": ("rule", "residual", "age", "per-head", "newest", "task"),
-    "paper": ("memory", "cross-attention", "residual"),
-}
-"""The policies that have a head, and the parts of each that can be switched off."""
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 KERNELS = ("auto", "xla", "gpu", "tpu")
 PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
@@ -21,6 +15,7 @@ PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     policy: str = "intentkv"
+    """A name in `policies.registry`, which checks it, `head` and `ablate`."""
     budget: Budget = 8192
     """History rows kept at a prune point, as a mean over KV heads. `auto` keeps what the session needs."""
     head: str | None = None
@@ -50,7 +45,7 @@ class Settings:
     """Keep compiled programs on disk, for the next start."""
 
     def __post_init__(self) -> None:
-        choices = {"policy": POLICIES, "dtype": DTYPES, "kernels": KERNELS, "page_size": PAGE_SIZES}
+        choices = {"dtype": DTYPES, "kernels": KERNELS, "page_size": PAGE_SIZES}
         for name, allowed in choices.items():
             if (value := getattr(self, name)) not in allowed:
                 raise SettingsError(f"{name} must be one of {', '.join(map(str, allowed))}, not {value!r}.")
@@ -64,15 +59,6 @@ class Settings:
             raise SettingsError(f"yarn_factor must be from 1 to 1024, not {self.yarn_factor!r}.")
         if self.yarn_original_length is not None and self.yarn_factor is None:
             raise SettingsError("yarn_original_length needs yarn_factor.")
-        if self.head is not None and self.policy not in ABLATIONS:
-            raise SettingsError(f"The policy {self.policy} has no head.")
-        if self.head is None and self.policy == "paper":
-            raise SettingsError(
-                "The policy paper needs a head: train one with `python -m train.residual --policy paper`."
-            )
-        parts = ABLATIONS.get(self.policy, ())
-        for part in self.ablated.difference(parts):
-            raise SettingsError(f"{self.policy} has no part {part!r} to ablate. It has: {', '.join(parts) or 'none'}.")
 
     @property
     def ablated(self) -> frozenset[str]:

@@ -12,12 +12,12 @@ MAX_OBSERVED_CHUNKS = 8
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Limits:
-    placement: Int[np.ndarray, "devices own_heads"]
-    """Each device's KV heads, which are numbered through all layers."""
+    placement: Int[np.ndarray, "shards own_heads"]
+    """Each shard's KV heads, which are numbered through all attention layers."""
     page_size: int
     page_bytes: int
     pool_pages: int
-    """Of all devices together, not counting their sentinels."""
+    """Of all shards together, not counting their sentinels."""
     max_model_len: int
     max_sequences: int
     step_sizes: tuple[int, ...]
@@ -25,18 +25,20 @@ class Limits:
     mixed_step: int
     """The smallest step worth running while there is prefill to do: below it, reading the weights costs more
     than multiplying by them."""
+    state_columns: int = 0
+    """The size of a hybrid's recurrent state, in pages for each head."""
 
     @cached_property
     def heads(self) -> int:
         return self.placement.size
 
     @cached_property
-    def devices(self) -> int:
+    def shards(self) -> int:
         return len(self.placement)
 
     @cached_property
     def own_heads(self) -> int:
-        """On each device."""
+        """In each shard."""
         return self.placement.shape[1]
 
     @property
@@ -54,7 +56,7 @@ class Limits:
     @property
     def table_width(self) -> int:
         """The most live pages in one head."""
-        return min(self.max_columns, self.pool_pages // self.devices)
+        return min(self.max_columns, self.pool_pages // self.shards)
 
 
 def fit(sizes: tuple[int, ...], needed: int) -> int:

@@ -1,38 +1,32 @@
-"""A seat's life in the cache: resuming from a snapshot, passing boundaries, and leaving a snapshot behind."""
+"""The KV cache manager: all that the scheduler and the engine's step know of pages, snapshots and pruning."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
+from intentkv_jax.cache import reuse
+from intentkv_jax.cache.allocation import Allocation
 from intentkv_jax.cache.allocator import PageAllocator
 from intentkv_jax.cache.limits import Limits
-from intentkv_jax.cache.prefix import PrefixCache, ReclaimOrder, Snapshot, common_length
-from intentkv_jax.cache.sequence import Boundary, Sequence
-from intentkv_jax.cache.slot_map import SlotMap
+from intentkv_jax.cache.prefix import PrefixCache, ReclaimOrder, Snapshot
+from intentkv_jax.cache.reuse import MIN_SHARED_TOKENS, PrefixHit
+from intentkv_jax.cache.sequence import SPARE_COLUMNS, Boundary, Sequence
+from intentkv_jax.cache.slot_map import Pages, SlotMap
+from intentkv_jax.cache.updates import CacheUpdates, ColumnCopy, Growth, Install, StateCopy
 from intentkv_jax.policies.selection import select
 from intentkv_jax.policies.statistics import StatisticState, Value
-from intentkv_jax.scheduling.output import SchedulerOutput, Seat
 
-MIN_SHARED_TOKENS = 32
-"""A shared prefix is worth a wait, or an extra snapshot or chunk, from this many tokens."""
-
-
-class PrefixHit(NamedTuple):
-    """Where a sequence can resume. With no snapshot, that is its start."""
-
-    snapshot: Snapshot | None = None
-    passed: int = 0
-    position: int = 0
-    common: int = 0
-    """Where the tokens first differ, which can lie past `position`."""
+GRACE_STEPS = 8
+"""A new request does not push out a snapshot this young: its session's next turn is likely on the way."""
 
 
 class Prune(NamedTuple):
     """A prune point that waits for scores: one for each entry of `slots.logical`."""
 
-    seat: Seat
+    allocation: Allocation
     slots: SlotMap
     boundary: Boundary
     value: Value | None
@@ -40,135 +34,186 @@ class Prune(NamedTuple):
 
 
 class KVCacheManager:
-    """Each active seat holds its slot map."""
+    """Every page is free, or held by allocations and snapshots. `wanted` are the hits of sessions that wait."""
 
     def __init__(self, limits: Limits) -> None:
-        self.allocator = PageAllocator(limits.pool_pages, limits.placement)
-        self.cache = PrefixCache(self.allocator)
         self._limits = limits
+        self._allocator = PageAllocator(limits.pool_pages, limits.placement)
+        self._prefixes = PrefixCache(self._allocator)
+        self._allocations: dict[int, Allocation] = {}
+        self._updates = CacheUpdates()
+
+    @property
+    def free_pages(self) -> int:
+        return self._allocator.free
+
+    def take_updates(self) -> CacheUpdates:
+        """What the device must do before the step that has just been planned. This ends the step's planning."""
+        updates, self._updates = self._updates, CacheUpdates()
+        self._prefixes.clock += 1
+        return updates
 
     def look_up(self, sequence: Sequence) -> PrefixHit:
-        """The latest snapshot still held on the sequence's prefix."""
-        boundaries = sequence.boundaries
-        for index in reversed(range(len(boundaries))):
-            boundary = boundaries[index]
-            # The span's last token runs again: it yields the logits, or leads up to the next boundary.
-            tail = sequence.span(index)[:-1][: sequence.reusable - boundary.position]
-            if boundary.position > sequence.reusable or not (found := self.cache.find(boundary.key, tail)):
-                continue
-            snapshot, shared = found
-            self.cache.touch(snapshot)
-            position = common = boundary.position + shared
-            if common > (start := sequence.observed_from(index)):
-                position = max([start, *(at for at, _ in snapshot.tally.cut(start, common).sums)])
-            return PrefixHit(snapshot, index, position, common)
-        return PrefixHit()
+        """Marks the hit's snapshot as just used."""
+        hit = reuse.look_up(self._prefixes, sequence)
+        if hit.snapshot:
+            self._prefixes.touch(hit.snapshot)
+        return hit
 
-    def will_cache(self, seat: Seat, sequence: Sequence, hit: PrefixHit) -> bool:
-        """Whether the prompting `seat` is about to leave a snapshot that saves `sequence` much more than `hit`."""
-        other = seat.sequence
-        index = max(seat.passed, hit.passed)
-        ours, theirs = ([at.key for at in one.boundaries[index : index + 2]] for one in (sequence, other))
-        if not ours or ours[:1] != theirs[:1]:
-            return False
-        shared = sequence.boundaries[index].position + common_length(other.span(index), sequence.span(index))
-        return (len(ours) == 2 and ours == theirs) or shared >= hit.common + MIN_SHARED_TOKENS
+    def will_cache(self, sequence: Sequence, hit: PrefixHit) -> bool:
+        """Whether a running sequence will soon leave a much better hit."""
+        return any(reuse.will_cache(one, sequence, hit) for one in self._allocations.values() if one.prompting)
 
-    def resume(self, step: SchedulerOutput, sequence: Sequence, index: int, hit: PrefixHit) -> Seat:
-        """Seat a sequence on a snapshot's pages, with its own copy of a last page that is not yet full."""
-        limits = self._limits
-        seat = Seat(sequence, index, SlotMap.empty(limits.heads), StatisticState(), hit.position, hit.passed)
-        seat.resumed_from = hit.passed
+    def reserve(self, sequence: Sequence, hit: PrefixHit, wanted: Iterable[PrefixHit], insist: bool) -> bool:
+        """Drop snapshots to make room for this sequence and for all that run. Returns whether there is room."""
+        state = self._limits.state_columns
+        columns = SPARE_COLUMNS + 2 * state + sequence.columns_to_come(hit.passed, hit.position)
+        for one in self._allocations.values():
+            columns += one.sequence.columns_to_come(one.passed, one.position) + state * bool(one.stops)
+        if self._allocator.free_columns >= columns:
+            return True
+        in_demand, clock = self._in_demand(wanted), self._prefixes.clock
+
+        def spare(snapshot: Snapshot) -> bool:
+            young = snapshot.order == ReclaimOrder.CURRENT and clock - snapshot.last_used < GRACE_STEPS
+            return snapshot is hit.snapshot or (not insist and (young or in_demand(snapshot)))
+
+        return self._prefixes.reclaim(columns, spare)
+
+    def allocate(self, sequence: Sequence, hit: PrefixHit) -> Allocation:
+        """Start a sequence on the hit's pages, with its own copy of the state and of a page that is not yet full."""
+        limits, snapshot = self._limits, hit.snapshot
+        row = min(set(range(len(self._allocations) + 1)) - self._allocations.keys())
+        slots = snapshot.slots.cut(limits.columns(hit.position)) if snapshot else SlotMap.empty(limits.heads)
+        known = snapshot.statistic_state if snapshot else StatisticState()
+        known = known.cut(sequence.observed_from(hit.passed), hit.position)
+        allocation = Allocation(sequence, row, slots, known, hit.position, passed=hit.passed, resumed_from=hit.passed)
+        self._allocations[row] = allocation
+        allocation.stops = reuse.choose_stops(sequence, hit)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = hit.position
-        if hit.common >= hit.position + MIN_SHARED_TOKENS:
-            seat.pause = hit.common
-        if hit.snapshot:
-            seat.tally = hit.snapshot.tally
-            seat.slots = hit.snapshot.slots.cut(limits.columns(hit.position))
-        self.allocator.retain(seat.slots)
-        seat.tally = seat.tally.cut(sequence.observed_from(hit.passed), hit.position)
+        self._allocator.retain(slots.arrays)
+        if sequence.is_hybrid:
+            allocation.state = self._copy_state(snapshot.state if snapshot else None, row)
         if hit.position % limits.page_size:
-            self.cache.reclaim(1)
-            shared, copy = seat.slots.tail[-1], self.allocator.allocate(1)
-            step.copies.append((shared, copy[0]))
-            self._exchange(seat, seat.slots.cut(seat.slots.columns - 1))
-            seat.slots = seat.slots.extend(copy)
-        return seat
+            self._prefixes.reclaim(1)
+            copy = self._allocator.allocate(1)
+            self._updates.copies.append(ColumnCopy(slots.tail[-1], copy[0]))
+            self._exchange(allocation, slots.cut(slots.columns - 1))
+            allocation.slots = allocation.slots.extend(copy)
+        return allocation
 
-    def end_prefill(self, seat: Seat) -> None:
-        """Share a prompt whose end lies far past its last boundary, as that of plain text does."""
-        if seat.position - seat.sequence.boundaries[-1].position >= MIN_SHARED_TOKENS:
-            self._share(seat)
+    def grow(self, allocation: Allocation, end: int, wanted: Iterable[PrefixHit]) -> bool:
+        """Give it pages up to `end`, dropping snapshots if need be. Returns whether there were enough."""
+        limits, slots, prefixes = self._limits, allocation.slots, self._prefixes
+        columns = limits.columns(end) - slots.columns
+        if allocation.installed and not columns:
+            return True
+        short = self._allocator.free_columns < columns
+        if short and not (prefixes.reclaim(columns, self._in_demand(wanted)) or prefixes.reclaim(columns)):
+            return False
+        if not allocation.installed:
+            self._updates.installs.append(Install(allocation.row, slots))
+            allocation.installed = True
+        if columns:
+            pages = self._allocator.allocate(columns)
+            self._updates.growth.append(Growth(allocation.row, slots, pages))
+            allocation.slots = slots.extend(pages)
+        held = allocation.slots.size + limits.state_columns * limits.heads
+        allocation.sequence.peak_pages = max(allocation.sequence.peak_pages, held)
+        return True
 
-    def arrive(self, seat: Seat) -> Prune | None:
-        """Take a seat that has reached its next boundary past it, unless that needs scores first."""
-        boundary = seat.sequence.boundaries[seat.passed + 1]
-        if not seat.slots.evicted:
-            self._share(seat)
-        history, value, statistic = boundary.history, seat.tally.value, seat.sequence.statistic
-        if statistic and boundary.turn and seat.tally.sums:
-            value = statistic.update(value, seat.tally.sums[-1][1], boundary.turn)
-        if max(history.end - history.start - history.least, 0) * self._limits.heads > seat.slots.evicted:
-            return Prune(seat, seat.slots.fold(history.start, history.end), boundary, value)
-        self._advance(seat, value)
+    def record(self, allocation: Allocation, end: int, chunk_sum: Value | None) -> Prune | None:
+        """Note that a prefill chunk has run. At a boundary, take it past, unless that needs scores first."""
+        sequence, boundary = allocation.sequence, allocation.next_boundary
+        if chunk_sum is not None:
+            allocation.statistic_state = allocation.statistic_state.add(end, chunk_sum)
+        if boundary and end == boundary.position:
+            return self._arrive(allocation, boundary)
+        if end in allocation.stops:
+            self._share(allocation, at_stop=True)
+        elif end == sequence.prompt_length and end - sequence.boundaries[-1].position >= MIN_SHARED_TOKENS:
+            self._share(allocation)
         return None
 
     def prune(self, prune: Prune, scores: Float[np.ndarray, " n"]) -> int:
         """Evict down to the budget, and pass the prune point. Returns how many pages went."""
-        seat, slots, history = prune.seat, prune.slots, prune.boundary.history
+        allocation, slots, history = prune.allocation, prune.slots, prune.boundary.history
         if count := history.to_drop(scores, self._limits.heads):
-            self._exchange(seat, slots.evict(select(scores, slots.logical, count)))
-        self._advance(seat, prune.value)
-        if count:
-            self._supersede(seat)
+            self._exchange(allocation, slots.evict(select(scores, slots.logical, count)))
+        self._advance(allocation, prune.value, evicted=count > 0)
         return count
 
-    def leave(self, seat: Seat, keep: bool) -> None:
-        """Give up a seat's pages, to a snapshot or to the pool."""
-        seat.active = False
+    def free(self, allocation: Allocation, keep: bool) -> None:
+        """Give up its pages, to a snapshot or to the pool."""
+        allocation.active = False
+        del self._allocations[allocation.row]
+        state = allocation.state
+        # A state may have taken in a token that the host never accepted.
+        if state is not None and not (keep and allocation.position <= allocation.sequence.length):
+            self._allocator.release([state])
+            state = None
         if keep:
-            self.cache.put(self._snapshot(seat))
+            self._prefixes.put(self._snapshot(allocation, state))
         else:
-            self.allocator.release(seat.slots)
+            self._allocator.release(allocation.slots.arrays)
 
-    def _exchange(self, seat: Seat, slots: SlotMap) -> None:
-        self.allocator.retain(slots)
-        self.allocator.release(seat.slots)
-        seat.slots, seat.installed = slots, False
+    def _arrive(self, allocation: Allocation, boundary: Boundary) -> Prune | None:
+        slots, known, statistic = allocation.slots, allocation.statistic_state, allocation.sequence.statistic
+        if not slots.evicted:
+            self._share(allocation)
+        history, value = boundary.history, known.value
+        if statistic and boundary.turn and known.sums:
+            value = statistic.update(value, known.sums[-1][1], boundary.turn)
+        if max(history.end - history.start - history.least, 0) * self._limits.heads > slots.evicted:
+            return Prune(allocation, slots.fold(history.start, history.end), boundary, value)
+        self._advance(allocation, value, evicted=False)
+        return None
 
-    def _advance(self, seat: Seat, value: Value | None) -> None:
-        seat.passed += 1
-        seat.tally = StatisticState(value, seat.sequence.observed_from(seat.passed))
-        self._share(seat)
+    def _advance(self, allocation: Allocation, value: Value | None, evicted: bool) -> None:
+        allocation.passed += 1
+        allocation.statistic_state = StatisticState(value, allocation.sequence.observed_from(allocation.passed))
+        at_stop = allocation.position in allocation.stops
+        if evicted or (at_stop and allocation.sequence.is_hybrid):
+            for snapshot, order in reuse.superseded(self._prefixes, allocation):
+                self._prefixes.touch(snapshot, order)
+        self._share(allocation, at_stop)
 
-    def _share(self, seat: Seat) -> None:
-        """Snapshot a seat that goes on. It writes only past the snapshot's end, so both can hold the last page."""
-        self.allocator.retain(seat.slots)
-        self.cache.put(self._snapshot(seat))
+    def _share(self, allocation: Allocation, at_stop: bool = False) -> None:
+        """Snapshot a sequence that goes on. It writes only past the snapshot's end, so both can hold the last page."""
+        state = None
+        if at_stop:
+            allocation.stops.remove(allocation.position)
+            if allocation.state is not None and self._prefixes.reclaim(self._limits.state_columns):
+                state = self._copy_state(allocation.state, None)
+        self._allocator.retain(allocation.slots.arrays)
+        self._prefixes.put(self._snapshot(allocation, state))
 
-    def _snapshot(self, seat: Seat) -> Snapshot:
-        boundary = seat.sequence.boundaries[seat.passed]
-        tail = seat.sequence.tokens[boundary.position : seat.position].tobytes()
-        is_system = seat.passed > 0 and not boundary.turn and not tail
+    def _copy_state(self, source: Pages | None, row: int | None) -> Pages:
+        held = [] if source is None else [source]
+        self._allocator.retain(held)
+        self._prefixes.reclaim(self._limits.state_columns)
+        target = self._allocator.allocate_state(self._limits.state_columns)
+        self._allocator.release(held)
+        self._updates.copies.append(StateCopy(source, target, row))
+        return target
+
+    def _exchange(self, allocation: Allocation, slots: SlotMap) -> None:
+        self._allocator.retain(slots.arrays)
+        self._allocator.release(allocation.slots.arrays)
+        allocation.slots, allocation.installed = slots, False
+
+    @staticmethod
+    def _snapshot(allocation: Allocation, state: Pages | None) -> Snapshot:
+        boundary, known = allocation.sequence.boundaries[allocation.passed], allocation.statistic_state
+        tail = allocation.sequence.tokens[boundary.position : allocation.position].tobytes()
         # Once pages are gone, a resumed input saves too little to keep a sum for each of its chunks.
-        tally = replace(seat.tally, sums=seat.tally.sums[-1:]) if seat.slots.evicted else seat.tally
-        return Snapshot(boundary.key, tail, seat.slots, tally, is_system)
+        known = replace(known, sums=known.sums[-1:]) if allocation.slots.evicted else known
+        is_system = allocation.passed > 0 and not boundary.turn and not tail
+        return Snapshot(boundary.key, tail, allocation.slots, known, state, is_system)
 
-    def _supersede(self, seat: Seat) -> None:
-        """Demote the session's earlier snapshots, which now pin pages that it has evicted."""
-        sequence = seat.sequence
-        anchored = False
-        for index in range(seat.passed, -1, -1):
-            boundary = sequence.boundaries[index]
-            from_user = boundary.turn is not None and boundary.turn.from_user
-            if index < seat.passed and (found := self.cache.find(boundary.key, sequence.span(index))):
-                snapshot, shared = found
-                # One that branches off is another fork's, unless it is the reply that the client rewrote.
-                is_own = index == seat.resumed_from or shared * 4 == len(snapshot.tail)
-                if is_own and not snapshot.is_system:
-                    is_anchor = from_user and not anchored
-                    self.cache.touch(snapshot, ReclaimOrder.ANCHOR if is_anchor else ReclaimOrder.SUPERSEDED)
-            anchored |= from_user
-            if not boundary.turn:
-                break
+    def _in_demand(self, wanted: Iterable[PrefixHit]) -> Callable[[Snapshot], bool]:
+        """Tells the snapshots that a waiting session needs, or whose system span is in use anyway."""
+        snapshots = {hit.snapshot for hit in wanted}
+        systems = {one.sequence.system.key for one in self._allocations.values()}
+        return lambda snapshot: snapshot in snapshots or (snapshot.is_system and snapshot.key in systems)

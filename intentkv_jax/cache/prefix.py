@@ -1,13 +1,13 @@
 """The prefix cache: snapshots of sessions, filed under a SHA-256 chain over their tokens.
 
 A *boundary* is a prompt's start, the end of its system span, or a prune point. Nothing is evicted between two
-boundaries, so a snapshot can be cut back to any place since its last one. It is therefore filed under that
+boundaries, so a snapshot's pages can be cut back to any place since its last one. It is therefore filed under that
 boundary's key, and the tokens after the boundary are compared directly.
 """
 
 import bisect
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
 from operator import attrgetter
@@ -15,7 +15,7 @@ from operator import attrgetter
 import numpy as np
 
 from intentkv_jax.cache.allocator import PageAllocator
-from intentkv_jax.cache.slot_map import SlotMap
+from intentkv_jax.cache.slot_map import Pages, SlotMap
 from intentkv_jax.chat.turns import Tokens
 from intentkv_jax.policies.statistics import StatisticState
 
@@ -42,7 +42,7 @@ class ReclaimOrder(IntEnum):
     """The order in which snapshots are reclaimed."""
 
     SUPERSEDED = 0
-    """It pins pages that its session has since evicted."""
+    """It pins a state, or evicted pages, that its session has left behind."""
     ANCHOR = 1
     """Superseded too, but it follows the last real user message. Qwen3's template drops think blocks back to
     there when the next one comes."""
@@ -55,33 +55,48 @@ class Snapshot:
     tail: bytes
     """The int32 tokens after the boundary."""
     slots: SlotMap
-    tally: StatisticState
+    statistic_state: StatisticState
+    state: Pages | None = None
+    """A hybrid's recurrent state at the end of the tail."""
     is_system: bool = False
     """It ends with a system span, which many sessions share: none of them supersedes it."""
-    standing: ReclaimOrder = ReclaimOrder.CURRENT
+    order: ReclaimOrder = ReclaimOrder.CURRENT
     last_used: int = 0
     host_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
-        self.host_bytes = 1024 + len(self.tail) + 8 * self.slots.size + self.tally.nbytes
+        self.host_bytes = 1024 + len(self.tail) + 8 * self.slots.size + self.statistic_state.nbytes
+        self.host_bytes += 0 if self.state is None else self.state.nbytes
+
+    @property
+    def length(self) -> int:
+        """Of the tail, in tokens."""
+        return len(self.tail) // 4
+
+    @property
+    def arrays(self) -> tuple[Pages, ...]:
+        return self.slots.arrays + (() if self.state is None else (self.state,))
+
+    def covers(self, other: "Snapshot") -> bool:
+        """Whether this one serves every sequence that the other does."""
+        if self.tail == other.tail:
+            return self.state is not None or other.state is None
+        return self.tail.startswith(other.tail) and other.state is None and not other.is_system
 
 
 _tail = attrgetter("tail")
 
 
 class PrefixCache:
-    """Each snapshot holds its slot map."""
+    """Each snapshot holds its arrays. No two under one key have the same tail."""
 
     def __init__(self, allocator: PageAllocator) -> None:
         self.clock = 0
         self._allocator = allocator
         self._by_key: dict[bytes, list[Snapshot]] = {}
         # Dicts as ordered sets, least recently used first.
-        self._by_standing: list[dict[Snapshot, None]] = [{} for _ in ReclaimOrder]
+        self._by_order: list[dict[Snapshot, None]] = [{} for _ in ReclaimOrder]
         self._host_bytes = 0
-
-    def snapshots(self) -> list[Snapshot]:
-        return [snapshot for group in self._by_standing for snapshot in group]
 
     def find(self, key: bytes, tail: Tokens) -> tuple[Snapshot, int] | None:
         """The snapshot under `key` that shares most of `tail`, and how many tokens that is."""
@@ -93,29 +108,38 @@ class PrefixCache:
         matches = [(other, common_length(np.frombuffer(other.tail, np.int32), tail)) for other in near]
         return max(matches, key=lambda match: match[1])
 
+    def prefixes(self, key: bytes, tail: Tokens) -> Iterator[Snapshot]:
+        """The snapshots under `key` that `tail` begins with, longest first."""
+        filed = self._by_key.get(key, [])
+        at = len(filed)
+        while at := bisect.bisect(filed, tail.tobytes(), hi=at, key=_tail):
+            at -= 1
+            tail = tail[: common_length(np.frombuffer(filed[at].tail, np.int32), tail)]
+            if len(tail) == filed[at].length:
+                yield filed[at]
+
     def put(self, snapshot: Snapshot) -> None:
-        """Take over the caller's hold on the snapshot's slot map."""
-        filed = self._by_key.setdefault(snapshot.key, [])
+        """Take over the caller's hold on the snapshot's arrays."""
+        filed = self._by_key.get(snapshot.key, [])
         at = bisect.bisect_left(filed, snapshot.tail, key=_tail)
-        following = filed[at] if at < len(filed) else None
-        if following and following.tail.startswith(snapshot.tail) and following.is_system >= snapshot.is_system:
-            self._allocator.release(snapshot.slots)
-            self.touch(following, ReclaimOrder.CURRENT)
+        if at < len(filed) and filed[at].covers(snapshot):
+            self._allocator.release(snapshot.arrays)
+            self.touch(filed[at], ReclaimOrder.CURRENT)
             return
-        filed.insert(at, snapshot)
-        self._by_standing[snapshot.standing][snapshot] = None
+        for neighbour in filter(snapshot.covers, filed[max(at - 1, 0) : at + 1]):
+            self._drop(neighbour)
+        bisect.insort(self._by_key.setdefault(snapshot.key, []), snapshot, key=_tail)
+        self._by_order[snapshot.order][snapshot] = None
         snapshot.last_used = self.clock
         self._host_bytes += snapshot.host_bytes
-        if at and snapshot.tail.startswith(filed[at - 1].tail) and not filed[at - 1].is_system:
-            self._drop(filed[at - 1])
         self._drop_until(lambda: self._host_bytes <= HOST_BYTES, lambda _: False)
 
-    def touch(self, snapshot: Snapshot, standing: ReclaimOrder | None = None) -> None:
-        """Mark a snapshot as just used, and perhaps change its standing."""
-        del self._by_standing[snapshot.standing][snapshot]
-        snapshot.standing = snapshot.standing if standing is None else standing
+    def touch(self, snapshot: Snapshot, order: ReclaimOrder | None = None) -> None:
+        """Mark a snapshot as just used, and perhaps change how soon it goes."""
+        del self._by_order[snapshot.order][snapshot]
+        snapshot.order = snapshot.order if order is None else order
         snapshot.last_used = self.clock
-        self._by_standing[snapshot.standing][snapshot] = None
+        self._by_order[snapshot.order][snapshot] = None
 
     def reclaim(self, columns: int, spare: Callable[[Snapshot], bool] = lambda _: False) -> bool:
         """Drop snapshots until `columns` pages a head are free. Returns whether they are."""
@@ -123,7 +147,7 @@ class PrefixCache:
 
     def _drop_until(self, done: Callable[[], bool], spare: Callable[[Snapshot], bool]) -> bool:
         while not done():
-            victims = (snapshot for group in self._by_standing for snapshot in group if not spare(snapshot))
+            victims = (snapshot for group in self._by_order for snapshot in group if not spare(snapshot))
             if (victim := next(victims, None)) is None:
                 return False
             self._drop(victim)
@@ -134,6 +158,6 @@ class PrefixCache:
         del filed[bisect.bisect_left(filed, snapshot.tail, key=_tail)]
         if not filed:
             del self._by_key[snapshot.key]
-        del self._by_standing[snapshot.standing][snapshot]
+        del self._by_order[snapshot.order][snapshot]
         self._host_bytes -= snapshot.host_bytes
-        self._allocator.release(snapshot.slots)
+        self._allocator.release(snapshot.arrays)

@@ -1,6 +1,7 @@
 """One request as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +16,8 @@ from intentkv_jax.policies.statistics import Statistic
 
 SPARE_COLUMNS = 1
 """A fork holds a page that is not yet full twice while it copies it."""
+REPLY_RESERVE = 256
+"""Admission leaves room for this many more tokens of each reply. Reserving `max_tokens` would idle the pool."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Sequence:
         self.cached_tokens: int | None = None
         self.peak_pages = 0
         self.statistic = statistic
+        self.is_hybrid = limits.state_columns > 0
         self.fixed_columns = limits.columns(layout.system_end)
         """The leading pages, which touch the system span and so are never evicted."""
         self.reusable = limits.max_model_len
@@ -72,15 +76,16 @@ class Sequence:
         self.system = self.boundaries[bool(layout.system_end)]
         """The end of the system span, or else the start."""
 
-        capacity = limits.pool_columns - SPARE_COLUMNS
-        if (peak := self.peak_columns(0, self.prompt_length, limits.devices)) > capacity:
+        # Resuming holds a snapshot's state and its copy at once.
+        capacity = limits.pool_columns - SPARE_COLUMNS - 2 * limits.state_columns
+        if (peak := self.peak_columns(0, self.prompt_length, limits.shards)) > capacity:
             raise RequestError(
                 f"The prompt needs {peak * limits.page_size} rows of KV a head at its peak, and the pool holds "
                 f"{capacity * limits.page_size}. Lower the budget, or raise the KV memory.",
                 code="kv_memory_exceeded",
             )
         # The last sampled token is never fed back, so it needs no row.
-        pool_room = (capacity + self.boundaries[-1].history.evicted(limits.devices)) * limits.page_size + 1
+        pool_room = (capacity + self.boundaries[-1].history.evicted(limits.shards)) * limits.page_size + 1
         lengths: dict[LengthLimit, int] = {
             "max_tokens": self.prompt_length + (max_tokens or limits.max_model_len),
             "context": limits.max_model_len,
@@ -109,9 +114,20 @@ class Sequence:
         following = self.boundaries[index + 1 : index + 2]
         return self._buffer[self.boundaries[index].position : following[0].position if following else self.length]
 
-    def peak_columns(self, index: int, length: int, devices: int = 1) -> int:
+    def in_earlier_reply(self, position: int) -> bool:
+        pairs = pairwise(self.boundaries)
+        return any(at.turn and to.turn and at.position < position <= to.turn.start for at, to in pairs)
+
+    def columns_to_come(self, index: int, position: int) -> int:
+        """How many more pages a head it needs, from `position` past boundary `index`, with the start of its reply."""
+        limits, length = self._limits, min(self.length + REPLY_RESERVE, self.max_length)
+        if index + 1 == len(self.boundaries):
+            return limits.columns(length) - limits.columns(position)
+        return self.peak_columns(index, length) - limits.columns(position) + self.boundaries[index].history.evicted()
+
+    def peak_columns(self, index: int, length: int, shards: int = 1) -> int:
         """The most pages a head, on average, held between boundary `index` and having `length` tokens."""
         ahead = self.boundaries[index:]
         ends = [boundary.position for boundary in ahead[1:]] + [length]
         spans = zip(ahead, ends, strict=True)
-        return max(self._limits.columns(end) - at.history.evicted(devices) for at, end in spans)
+        return max(self._limits.columns(end) - at.history.evicted(shards) for at, end in spans)

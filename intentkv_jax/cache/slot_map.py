@@ -7,8 +7,6 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Int
 
-from pallas_kernels import SENTINEL
-
 type Pages = Int[np.ndarray, " n"]
 
 
@@ -60,17 +58,8 @@ class SlotMap:
         """How many live pages each head has."""
         return self.counts + (len(self.lead) + len(self.tail))
 
-    def heads(self) -> Int[np.ndarray, " n"]:
-        return np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
-
     def pages(self) -> Pages:
         return np.concatenate(self.arrays)
-
-    def dense(self) -> Int[np.ndarray, "heads columns"]:
-        """The whole map, with the sentinel written out."""
-        history = np.full((len(self.counts), self.tail_start - len(self.lead)), SENTINEL, np.int32)
-        history[self.heads(), self.logical - len(self.lead)] = self.physical
-        return np.column_stack([*self.lead, history, *self.tail])
 
     def holders(self) -> Int[np.ndarray, " columns"]:
         """How many heads hold each logical page."""

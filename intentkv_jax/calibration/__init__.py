@@ -1,1 +1,5 @@
-"""Residual heads: the learned part of a policy, how one is stored, and how the default's is fitted."""
+"""All that fits a retention head.
+
+The `Observer` watches the frozen model on a session, `targets` turns that into examples, and `fit` trains on them.
+`default_head` finds a model's shipped head, or else fits one on `study_sessions`.
+"""

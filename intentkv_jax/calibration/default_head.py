@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import shutil
+from datetime import date
 from pathlib import Path
 
 from intentkv_jax.api.errors import ModelError
@@ -11,7 +12,7 @@ from intentkv_jax.calibration.study_sessions import study_messages
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.turns import Tokens, find_layout
 from intentkv_jax.model import Decoder
-from intentkv_jax.policies.retention_head import HEAD, RetentionHead, fingerprint, initial_params, load_head, save_head
+from intentkv_jax.policies.retention_head import HEAD, RetentionHead, initial_params, load_head, save_head
 from intentkv_jax.utils.files import new_folder
 from intentkv_jax.utils.folders import cache_folder
 from intentkv_jax.utils.progress import progress
@@ -24,10 +25,12 @@ SHIPPED = Path(__file__).parent / "shipped"
 RECIPE_VERSION = 1
 """Raise this when the fit or the generated sessions change, so that cached heads are fitted again."""
 SESSIONS, MAX_TOKENS = 12, 2048
+STUDY_DATE = date(2026, 1, 1)
+"""Some templates write the date, and a head must not be fitted again each day."""
 
 
 def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHead:
-    model = fingerprint(decoder)
+    model = decoder.fingerprint
     if HEAD.holds(SHIPPED / model):
         return load_head(SHIPPED / model, POLICY, decoder)
     if chat.markers is None:  # With no prune points, nothing is ever scored.
@@ -53,7 +56,7 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHea
 
 
 def _session_tokens(chat: Chat, seed: int) -> Tokens:
-    return chat.encode(Request(messages=study_messages(seed)))
+    return chat.encode(Request(messages=study_messages(seed)), today=STUDY_DATE)
 
 
 def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHead:
@@ -75,4 +78,4 @@ def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) ->
     state = recipe.begin(initial_params(POLICY, decoder.config))
     while sessions and state.epoch < recipe.epochs:
         state, _ = recipe.run_epoch(state, sessions)
-    return RetentionHead(POLICY, "this one, at first start", fingerprint(decoder), state.params)
+    return RetentionHead(POLICY, "this one, at first start", decoder.fingerprint, state.params)

@@ -129,7 +129,8 @@ class PerHeadRecipe(Recipe[Examples]):
         terms = network.terms(params, jnp.arange(rule.shape[2])[None, None], rule, age[..., None])
         # More replies to come mean more attention for every row alike. That ranks nothing, so it is taken out.
         remaining = params["future"] * jnp.log(future[..., None] / self.FUTURE_UNIT)
-        score = network.residual(params, inputs.astype(jnp.float32))[:, None] + sum(terms.values()) + remaining
+        residual = network.residual(params, network.products(params, inputs.astype(jnp.float32)))
+        score = residual[:, None] + sum(terms.values()) + remaining
         deviance = jnp.exp(score) - actual * score + jax.scipy.special.xlogy(actual, actual) - actual
         return deviance.mean(axis=(1, 2))
 

@@ -14,15 +14,17 @@ from jaxtyping import Array, Float, Int
 from intentkv_jax.cache.limits import MAX_OBSERVED_CHUNKS, Limits
 from intentkv_jax.cache.prefix import common_length
 from intentkv_jax.chat.turns import Layout, Tokens
-from intentkv_jax.device.forward import Batch, Entry, Forward, Plan, prepare, run_layer, sum_queries
-from intentkv_jax.device.paged_cache import PagedCache, table_entries
+from intentkv_jax.device.batch import Batch, Entry, prepare
+from intentkv_jax.device.layers import Watcher, run_layers, sum_queries
+from intentkv_jax.device.paged_cache import PagedCache, StateLayout, copy_state, pool_shape, table_entries
 from intentkv_jax.device.programs import compiler_options
 from intentkv_jax.model import Decoder, TensorSplit
-from intentkv_jax.model.split import COLUMNS, PARTS, WHOLE
+from intentkv_jax.model.mesh import COLUMNS, PARTS, WHOLE
 from intentkv_jax.policies.networks.intentkv import normalise
 from intentkv_jax.policies.selection import SINK_ROWS
 from intentkv_jax.policies.statistics import QueryMemory
 from pallas_kernels import SCORE_BLOCK, SENTINEL, Backend, Segments, attention_received, rule_scores
+from pallas_kernels.delta_rule import StateSegments
 
 STEP = 256
 
@@ -32,10 +34,37 @@ class Observation:
     """Lists have an entry for each turn. `rows` are the positions that were asked for."""
 
     inputs: Float[np.ndarray, "rows layers hidden"]
-    """Each layer's input, normalised."""
+    """Each attention layer's input, normalised."""
     memories: list[Float[np.ndarray, "heads group dim"]]
     attention: Float[np.ndarray, "turns heads rows"]
     """The squared attention weights that the turn's reply gives the row, summed over its tokens and query heads."""
+
+
+@dataclass(frozen=True)
+class _Recorder(Watcher):
+    """Its summaries are (normalised inputs, each chunk's sum of queries, each observed chunk's squared attention)."""
+
+    lengths: Int[Array, " chunks"]
+    positions: int
+    group: int
+
+    def observe(self, q: Array, log2_sums: Array, cache: PagedCache, observed: Segments) -> tuple[Array, Array]:
+        return q, attention_received(q, log2_sums, cache.pool, cache.table, observed, self.positions, power=2)
+
+    def summarise(self, layers: slice, inputs: Array, seen: list[Any]) -> tuple[Array, ...]:
+        queries, attention = zip(*seen, strict=True)
+        sums = sum_queries(list(queries), jnp.cumsum(self.lengths) - self.lengths, self.lengths, self.group)
+        return normalise(inputs).astype(jnp.float16), sums, jnp.concatenate(attention, axis=1)
+
+
+def _forward(decoder: Decoder, cache: PagedCache, batch: Batch, *, limits: Limits, backend: Backend) -> Any:
+    lengths = jnp.asarray(Entry(*batch.chunks.T).length)
+    x, plan = prepare(decoder, cache, jnp.zeros(1, jnp.int32), batch, limits, backend)
+    if states := plan.states:  # The chunks continue one another, so the state sees them as one.
+        plan = plan._replace(states=StateSegments(states.start[:1], lengths.sum(keepdims=True), states.pages[:1]))
+    recorder = _Recorder(lengths, limits.max_model_len, decoder.config.group)
+    cache, _, summaries = run_layers(decoder, cache, x, plan, backend, recorder)
+    return cache, tuple(jnp.concatenate(parts, axis=1) for parts in zip(*summaries, strict=True))
 
 
 class Observer:
@@ -43,51 +72,52 @@ class Observer:
 
     def __init__(self, decoder: Decoder, max_length: int, backend: Backend, page_size: int = 16) -> None:
         split, length = decoder.split, max_length + -max_length % SCORE_BLOCK
-        self._decoder, self._backend, self._previous = decoder, backend, np.zeros(0, np.int32)
+        self._decoder, self._previous = decoder, np.zeros(0, np.int32)
+        state_columns = StateLayout.of(split, pool_shape(1, page_size, split, decoder.dtype)).columns(split)
         self._limits = limits = Limits(
             placement=split.placement,
             page_size=page_size,
             page_bytes=0,
-            pool_pages=split.placement.size * length // page_size,
+            pool_pages=split.placement.size * (length // page_size + state_columns),
             max_model_len=length,
             max_sequences=1,
             step_sizes=(STEP,),
             mixed_step=STEP,
+            state_columns=state_columns,
         )
-        cache = PagedCache.create(limits, split, decoder.dtype, annotated=False)
-        table = np.minimum(np.arange(table_entries(limits), dtype=np.int32) + 1, limits.pool_pages // limits.devices)
-        self._cache = cache._replace(table=jax.device_put(np.tile(table, limits.devices), split.sharding(PARTS)))
+        # Each shard's pool is its sentinel, then each head's pages in order, then the state.
+        last_row = limits.own_heads * limits.max_columns
+        table = np.minimum(np.arange(table_entries(limits), dtype=np.int32) + 1, last_row)
+        self._state = np.tile(
+            np.arange(last_row, limits.pool_pages // limits.shards, dtype=np.int32) + 1, limits.shards
+        )
+        cache = PagedCache.shapes(limits, split, decoder.dtype, annotated=False).zeros(split)
+        self._cache = cache._replace(table=jax.device_put(np.tile(table, limits.shards), split.sharding(PARTS)))
 
-        def observe(q: Array, sums: Array, cache: PagedCache, observed: Segments) -> tuple[Array, Array]:
-            return q, attention_received(q, sums, cache.pool, cache.table, observed, length, power=2)
-
-        def conclude(_: Decoder, cache: PagedCache, asked: Any, plan: Plan, states: list, seen: list) -> Any:
-            (queries, attention), (rows, lengths) = zip(*seen, strict=True), asked
-            return cache, (
-                normalise(jnp.stack(states[:-1], axis=1)).astype(jnp.float16),
-                sum_queries(list(queries), jnp.cumsum(lengths) - lengths, lengths, split.config.group),
-                jnp.concatenate([layer[:, :, rows] for layer in attention], axis=1),
-            )
-
-        options = compiler_options(backend)
-        self._forward = Forward(
-            partial(prepare, limits=replace(limits, max_sequences=MAX_OBSERVED_CHUNKS), backend=backend),
-            partial(run_layer, backend=backend, observe=observe),
-            conclude,
-        ).staged(decoder, (WHOLE, COLUMNS, COLUMNS), compiler_options=options)
+        jit: Any = partial(split.jit_each, compiler_options=compiler_options(backend))
+        forward = partial(_forward, limits=replace(limits, max_sequences=MAX_OBSERVED_CHUNKS), backend=backend)
+        self._forward = jit(
+            forward, (decoder.specs, PARTS, WHOLE), (PARTS, (WHOLE, COLUMNS, COLUMNS)), donate_argnums=1
+        )
+        self._copy_state = jit(partial(copy_state, backend=backend), (PARTS,) * 3 + (WHOLE,), PARTS, donate_argnums=0)
         rule = partial(_rule_scores, limits=limits, split=split, backend=backend)
-        self._rule = split.jit_each(rule, (PARTS, WHOLE, WHOLE, WHOLE), PARTS, compiler_options=options)
+        self._rule = jit(rule, (PARTS, WHOLE, WHOLE, WHOLE), PARTS)
 
     def observe(self, tokens: Tokens, layout: Layout, rows: Int[np.ndarray, " rows"]) -> Observation:
         """`rows` lie past the system span's pages. With none, the replies' attention is not measured."""
         limits, config, turns = self._limits, self._decoder.config, layout.turns
         fixed = limits.columns(layout.system_end)
-        inputs = np.zeros((len(rows), config.num_layers, config.hidden_size), np.float16)
+        inputs = np.zeros((len(rows), config.attention_layers, config.hidden_size), np.float16)
         sums = np.zeros((len(turns), limits.heads, config.group, config.head_dim), np.float32)
         attention = np.zeros((len(turns), limits.heads, len(rows)), np.float32)
         # Sessions often share their system span, whose rows are still in the pool.
         start = min(common_length(tokens, self._previous), layout.system_end)
-        self._previous = tokens[:0]
+        if limits.state_columns:
+            start, self._cache = (
+                0,
+                self._copy_state(self._cache, np.full_like(self._state, SENTINEL), self._state, np.int32(0)),
+            )
+        self._previous, asked = tokens[:0], _padded(rows - fixed * limits.page_size, 512)
         edges = [edge for turn in turns for edge in (turn.start, turn.end)]
         for chunks in _steps(start, len(tokens), edges):
             # Spans alternate: 0 precedes the first input, odd ones are inputs, and even ones replies.
@@ -100,12 +130,11 @@ class Observer:
             first, end = chunks[0][0], chunks[-1][1]
             batch = Batch.empty(STEP, MAX_OBSERVED_CHUNKS, limits.heads)
             batch.tokens[: end - first], batch.chunks[: len(chunks)] = tokens[first:end], entries
-            asked = (_padded(rows - fixed * limits.page_size, 512), Entry(*batch.chunks.T).length)
-            self._cache, results = self._forward(self._decoder, self._cache, asked, np.zeros(1, np.int32), batch)
-            states, *parts = results
+            self._cache, (states, query_sums, squares) = self._forward(self._decoder, self._cache, batch)
+            parts = query_sums, _take(squares, asked, 2)
             chunk_sums, received = (self._decoder.split.by_head(np.asarray(part), axis=1) for part in parts)
             if len(here := np.flatnonzero((rows >= first) & (rows < end))):
-                inputs[here] = np.asarray(_take_rows(states, _padded(rows[here] - first, 64)))[: len(here)]
+                inputs[here] = np.asarray(_take(states, _padded(rows[here] - first, 64), 0))[: len(here)]
             for span, total in zip(spans, chunk_sums, strict=False):
                 if span % 2:
                     sums[span // 2] += total
@@ -129,7 +158,7 @@ class Observer:
 
     def mean_keys(self) -> Float[np.ndarray, "positions dim"]:
         """The last session's keys, as a mean over all heads."""
-        return np.asarray(_mean_keys(self._cache.pool, *self._limits.placement.shape))[: len(self._previous)]
+        return np.asarray(_mean_keys(self._cache.pool, self._limits))[: len(self._previous)]
 
 
 def _padded(indices: Int[np.ndarray, " n"], multiple: int) -> Int[np.ndarray, " padded"]:
@@ -137,9 +166,9 @@ def _padded(indices: Int[np.ndarray, " n"], multiple: int) -> Int[np.ndarray, " 
     return np.pad(indices, (0, -len(indices) % multiple))
 
 
-@jax.jit
-def _take_rows(states: Array, rows: Array) -> Array:
-    return states[rows]
+@partial(jax.jit, static_argnums=2)
+def _take(array: Array, indices: Array, axis: int) -> Array:
+    return jnp.take(array, indices, axis, mode="clip")
 
 
 def _rule_scores(
@@ -154,10 +183,10 @@ def _rule_scores(
     return jnp.roll(scores, columns[0] * limits.page_size, axis=1)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _mean_keys(pool: Array, devices: int, own_heads: int) -> Array:
-    keys = pool.reshape(devices, -1, *pool.shape[1:])[:, 1:, 0]
-    return keys.reshape(devices * own_heads, -1, pool.shape[3]).mean(axis=0, dtype=jnp.float32)
+@partial(jax.jit, static_argnums=1)
+def _mean_keys(pool: Array, limits: Limits) -> Array:
+    keys = pool.reshape(limits.shards, -1, *pool.shape[1:])[:, 1 : 1 + limits.own_heads * limits.max_columns, 0]
+    return keys.reshape(limits.heads, -1, pool.shape[3]).mean(axis=0, dtype=jnp.float32)
 
 
 def _steps(start: int, end: int, edges: list[int]) -> Iterator[list[tuple[int, int]]]:

@@ -1,5 +1,6 @@
 """The cache on the device, and the small programs that maintain it."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,58 +9,106 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from intentkv_jax.cache.limits import Limits
-from intentkv_jax.model.split import PARTS, TensorSplit
+from intentkv_jax.model import TensorSplit
+from intentkv_jax.model.mesh import PARTS, own_index
+from intentkv_jax.model.parts import GatedDeltaNet
 from pallas_kernels import Backend, Pool, gather_pages
+from pallas_kernels.delta_rule import convolution_pages, state_pages
 
 
 def table_entries(limits: Limits) -> int:
-    """On one device. The TPU kernel reads the table in windows of 1,024 entries."""
+    """In one shard. The TPU kernel reads the table in windows of 1,024 entries."""
     entries = limits.max_sequences * limits.own_heads * limits.table_width
     return entries + -entries % 1024
 
 
-class PagedCache(NamedTuple):
-    """Each device has its own part of every array, with its own sentinel.
+def pool_shape(pages: int, page_size: int, split: TensorSplit, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((pages, 2, page_size, split.config.head_dim), dtype)
 
-    The host numbers pages and entries through all the parts, and each device picks out its own.
+
+class StateLayout(NamedTuple):
+    """A sequence's state on one device: for each Gated DeltaNet layer, so many pages of each kind."""
+
+    layers: int = 0
+    recurrent: int = 0
+    convolution: int = 0
+
+    @classmethod
+    def of(cls, split: TensorSplit, pool: Pool | jax.ShapeDtypeStruct) -> "StateLayout":
+        if (net := split.config.delta_net) is None:
+            return cls()
+        return cls(
+            len(split.config.layers_with(GatedDeltaNet)),
+            state_pages(net.value_heads // split.devices, net.key_dim, net.value_dim, pool),
+            convolution_pages(net.channels // split.devices, net.convolution_width, pool),
+        )
+
+    def columns(self, split: TensorSplit) -> int:
+        return -(-self.layers * (self.recurrent + self.convolution) // split.placement.shape[1])
+
+
+class PagedCache(NamedTuple):
+    """Each shard has its own part of every array, with its own sentinel.
+
+    The host numbers pages and entries through all the parts, and each shard picks out its own. The devices of one shard
+    have the same keys and values, but each has its own heads' states, so only functions of one device may touch those.
     """
 
     pool: Pool
     table: Int[Array, " entries"]
-    """The live pages of each seat's heads, in order: `table_width` entries for each (seat, head)."""
+    """The live pages of each sequence's heads, in order: `table_width` entries for each (row, head)."""
     residuals: Float[Array, "pages page_size"] | None = None
     """What the policy noted of each row when it was written."""
+    states: Int[Array, "sequences state_pages"] | None = None
+    """The pages of each sequence's recurrent state."""
 
     @classmethod
-    def create(cls, limits: Limits, split: TensorSplit, dtype: DTypeLike, annotated: bool) -> "PagedCache":
-        pages, parts = limits.pool_pages + limits.devices, split.sharding(PARTS)
-        return cls(
-            jnp.zeros((pages, 2, limits.page_size, split.config.head_dim), dtype, device=parts),
-            jnp.zeros(limits.devices * table_entries(limits), jnp.int32, device=parts),
-            jnp.zeros((pages, limits.page_size), device=parts) if annotated else None,
+    def shapes(cls, limits: Limits, split: TensorSplit, dtype: DTypeLike, annotated: bool) -> "PagedCache":
+        pages, state = limits.pool_pages + limits.shards, limits.state_columns * limits.own_heads
+        return cls._make(
+            (
+                pool_shape(pages, limits.page_size, split, dtype),
+                jax.ShapeDtypeStruct((limits.shards * table_entries(limits),), jnp.int32),
+                jax.ShapeDtypeStruct((pages, limits.page_size), jnp.float32) if annotated else None,
+                jax.ShapeDtypeStruct((limits.shards * limits.max_sequences, state), jnp.int32) if state else None,
+            )
         )
 
+    def zeros(self, split: TensorSplit) -> "PagedCache":
+        zeros = partial(jnp.zeros, device=split.sharding(PARTS))
+        return jax.tree.map(lambda like: zeros(like.shape, like.dtype), self)
 
-def set_entries(
-    cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: TensorSplit
-) -> PagedCache:
-    entries, pages = split.own_index(entries, cache.table), split.own_index(pages, cache.pool)
+
+def set_entries(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"]) -> PagedCache:
+    entries, pages = own_index(entries, cache.table), own_index(pages, cache.pool)
     return cache._replace(table=cache.table.at[entries].set(pages, mode="drop"))
 
 
-def add_pages(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"], split: TensorSplit) -> PagedCache:
+def add_pages(cache: PagedCache, entries: Int[Array, " n"], pages: Int[Array, " n"]) -> PagedCache:
     """Hand out fresh pages. They are cleared because a masked NaN would still reach the output: 0 * NaN."""
-    pool = cache.pool.at[split.own_index(pages, cache.pool)].set(0, mode="drop")
-    return set_entries(cache._replace(pool=pool), entries, pages, split)
+    pool = cache.pool.at[own_index(pages, cache.pool)].set(0, mode="drop")
+    return set_entries(cache._replace(pool=pool), entries, pages)
 
 
-def copy_pages(
+def _copy(pool: Pool, source: Int[Array, " n"], target: Int[Array, " n"], backend: Backend) -> Pool:
+    # Fused with the write, the read would make XLA copy the whole pool.
+    return pool.at[target].set(jax.lax.optimization_barrier(gather_pages(pool, source, backend)))
+
+
+def copy_column(
     cache: PagedCache, source: Int[Array, " heads"], target: Int[Array, " heads"], split: TensorSplit, backend: Backend
 ) -> PagedCache:
-    source, target = (split.own_index(split.own_heads(pages, 0), cache.pool) for pages in (source, target))
-    # Fused with the write, the read would make XLA copy the whole pool.
-    rows = jax.lax.optimization_barrier(gather_pages(cache.pool, source, backend))
+    source, target = (own_index(split.own_heads(pages, 0), cache.pool) for pages in (source, target))
     if cache.residuals is not None:
         residuals = jax.lax.optimization_barrier(cache.residuals[source])
         cache = cache._replace(residuals=cache.residuals.at[target].set(residuals))
-    return cache._replace(pool=cache.pool.at[target].set(rows))
+    return cache._replace(pool=_copy(cache.pool, source, target, backend))
+
+
+def copy_state(
+    cache: PagedCache, source: Int[Array, " n"], target: Int[Array, " n"], row: Int[Array, ""], backend: Backend
+) -> PagedCache:
+    """Each shard gets its own part of the two lists. The sentinel reads as zeros."""
+    source, target = source % len(cache.pool), target % len(cache.pool)
+    states = jnp.asarray(cache.states).at[row].set(target, mode="drop")
+    return cache._replace(pool=_copy(cache.pool, source, target, backend), states=states)

@@ -20,7 +20,9 @@ import pallas_kernels
 from intentkv_jax.api.errors import IntentKVError, SettingsError
 from intentkv_jax.model import ModelConfig
 from intentkv_jax.utils.folders import cache_folder
-from pallas_kernels import Backend, checks
+from pallas_kernels import Backend, Pool, checks
+from pallas_kernels.delta_rule import delta_rule_path
+from pallas_kernels.experts import experts_path
 
 logger = logging.getLogger("intentkv")
 
@@ -83,11 +85,23 @@ def choose_backend(kernels: str, config: ModelConfig, dtype: DTypeLike, page_siz
     return verify(backend, kernel_checks(config, dtype, page_size, devices))
 
 
+def describe(backend: Backend, config: ModelConfig, devices: int, pool: Pool) -> dict[str, str]:
+    """The path of each of this model's operations, in words."""
+    paths = backend.describe(pool)
+    if net := config.delta_net:
+        path = delta_rule_path(net.value_heads // devices, net.key_dim, net.value_dim, pool, backend)
+        paths["delta rule"] = backend.label(path)
+    if moe := config.moe:
+        gate_up = jax.ShapeDtypeStruct((moe.experts // devices, 2 * moe.width, config.hidden_size), pool.dtype)
+        paths["experts"] = backend.label(experts_path(gate_up, backend))
+    return paths
+
+
 def kernel_checks(config: ModelConfig, dtype: DTypeLike, page_size: int, devices: int) -> Checks:
     """Each operation of this model, by its name in `Backend.failed`, at the shapes that one device sees."""
     page = {"page_size": page_size, "dim": config.head_dim, "dtype": jnp.dtype(dtype)}
     kv_heads = max(config.num_kv_heads // devices, 1)
-    group = config.num_heads // devices // kv_heads
+    group = config.group
     return {
         "gather": partial(checks.check_gather, **page),
         "attention": partial(checks.check_attention, kv_heads=kv_heads, group=group, **page),

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,40 +31,44 @@ def enable_compile_cache() -> None:
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def shapes_of(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), tree)
-
-
 class Programs:
-    """Programs are compiled ahead of time, so that a call with another shape fails instead of compiling."""
+    """A key is a program's name, or that with its size and variant. Looking a program up compiles it if need be.
 
-    def __init__(self, stats: Stats, backend: Backend) -> None:
-        self._stats = stats
+    Programs are compiled ahead of time, so that a call with another shape fails instead of compiling.
+    """
+
+    def __init__(self, stats: Stats, backend: Backend, sharding: jax.sharding.Sharding | None = None) -> None:
+        """`sharding` names the device for programs that do not say where their arguments lie."""
+        self._stats, self._sharding = stats, sharding
         self._sources: dict[Hashable, tuple[Any, Any]] = {}
-        self._compiled: dict[Hashable, Any] = {}
+        self._compiled: dict[Hashable, jax.stages.Compiled] = {}
         self._options = compiler_options(backend)
 
     def define(self, key: Hashable, jitted: jax.stages.Wrapped, *like: Any) -> None:
-        """`like` are arguments of the right shapes. In their place, one function may give them when needed."""
-        source = like[0] if len(like) == 1 and callable(like[0]) else shapes_of(like)
-        self._sources[key] = jitted, source
+        """`like` are arguments of the right shapes."""
+        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=self._sharding), like)
+        self._sources[key] = jitted, shapes
 
     def trace(self, key: Hashable) -> jax.stages.Traced:
-        function, source = self._sources[key]
-        return function.trace(*(source() if callable(source) else source))
+        function, shapes = self._sources[key]
+        return function.trace(*shapes)
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._sources)
 
     def __getitem__(self, key: Hashable) -> jax.stages.Compiled:
-        return self.get_all([key])[0]
+        if key not in self._compiled:
+            self.compile([key])
+        return self._compiled[key]
 
-    def get_all(self, keys: Sequence[Hashable]) -> list[jax.stages.Compiled]:
-        if not all(key in self._compiled for key in keys):
-            self.compile(keys)
-        return [self._compiled[key] for key in keys]
+    def largest(self) -> list[Hashable]:
+        """The last program defined under each name. Sizes and variants are defined from the cheapest up."""
+        return list({key[0] if isinstance(key, tuple) else key: key for key in self}.values())
 
     def compile(self, keys: Iterable[Hashable] | None = None) -> None:
         """Compile these programs, or all. XLA works on one while Python lowers the next."""
         started = time.perf_counter()
-        missing = [key for key in (self._sources if keys is None else keys) if key not in self._compiled]
+        missing = [key for key in (self if keys is None else keys) if key not in self._compiled]
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             jobs = {key: threads.submit(self.trace(key).lower().compile, self._options) for key in missing}
             self._compiled.update({key: job.result() for key, job in jobs.items()})

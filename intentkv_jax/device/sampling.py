@@ -29,16 +29,16 @@ class SamplingPath(IntEnum):
 
 
 class SamplerState(NamedTuple):
-    last_tokens: Int[Array, " seats"]
-    counts: UInt[Array, "seats vocab"]
+    last_tokens: Int[Array, " sequences"]
+    counts: UInt[Array, "sequences vocab"]
     """Twice the times that a token is in the reply, plus one if it is in the prompt."""
 
 
 class Rows(NamedTuple):
-    """What to draw for each row of logits. Padding has a seat past the end."""
+    """What to draw for each row of logits. Padding has a table row past the end."""
 
     integers: Int[Array, "5 rows"]
-    """seat, position, top_k, and the two halves of the seed"""
+    """table row, position, top_k, and the two halves of the seed"""
     reals: Float[Array, "6 rows"]
     """temperature, top_p, min_p, and the repetition, presence and frequency penalties"""
     allowed: UInt[Array, "rows words"]
@@ -74,34 +74,34 @@ def _noise(seed: Int[Array, " 2"], position: Int[Array, ""], ids: Int[Array, " n
 
 
 def draw(
-    state: SamplerState, logits: Float[Array, "rows vocab"], rows: Rows, known: int, reach: SamplingPath
+    state: SamplerState, logits: Float[Array, "rows vocab"], rows: Rows, known: int, path: SamplingPath
 ) -> tuple[SamplerState, Int[Array, " rows"]]:
     """One token a row, or -1 where the logits are not numbers. Ids from `known` on are padding."""
-    seat, position, top_k = rows.integers[:3]
+    table_row, position, top_k = rows.integers[:3]
     temperature, top_p, min_p, repetition, presence, frequency = rows.reals[..., None]
     ids = jnp.broadcast_to(jnp.arange(logits.shape[1])[None], logits.shape)
     broken = ~jnp.isfinite(logits[:, 0])
 
-    counts = state.counts[seat]
+    counts = state.counts[table_row]
     logits = jnp.where(counts > 0, jnp.where(logits > 0, logits / repetition, logits * repetition), logits)
     logits -= presence * (counts > 1) + frequency * (counts >> 1)
     bits = (rows.allowed[..., None] >> jnp.arange(32, dtype=jnp.uint32)[None, None]) & 1
     allowed = bits.reshape(len(bits), -1)[:, : logits.shape[1]].astype(bool) & (ids < known)
     logits = jnp.where(allowed, logits / jnp.where(temperature > 0, temperature, 1), -jnp.inf)
 
-    if reach == SamplingPath.SORTED:
+    if path == SamplingPath.SORTED:
         descending = -jnp.sort(-logits, axis=1, stable=False)
     else:
         descending, best = top(logits, SHORTLIST)
-        if reach == SamplingPath.SHORTLIST:
+        if path == SamplingPath.SHORTLIST:
             logits, ids = descending, best
     floor = jnp.maximum(_floor(descending, top_k[:, None], top_p), descending[:, :1] + jnp.log(min_p))
     noise = jnp.where(temperature > 0, jax.vmap(_noise)(rows.integers[3:].T, position, ids), 0)
     choice = jnp.where(logits >= floor, logits + noise, -jnp.inf).argmax(axis=1)
     tokens = jnp.take_along_axis(ids, choice[:, None], axis=1)[:, 0]
     state = SamplerState(
-        state.last_tokens.at[seat].set(tokens, mode="drop"),
-        state.counts.at[seat, tokens].add(2, mode="drop"),
+        state.last_tokens.at[table_row].set(tokens, mode="drop"),
+        state.counts.at[table_row, tokens].add(2, mode="drop"),
     )
     return state, jnp.where(broken, -1, tokens)
 

@@ -1,31 +1,31 @@
 """Chooses the engine's fixed sizes for the device at hand."""
 
-import os
+import math
+from collections.abc import Callable
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 import psutil
-from jax.typing import DTypeLike
 
 from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.api.settings import Settings
-from intentkv_jax.cache.limits import Limits
-from intentkv_jax.model import ModelConfig, TensorSplit
+from intentkv_jax.cache import Limits
+from intentkv_jax.device.executor import Executor
+from intentkv_jax.device.paged_cache import StateLayout, pool_shape
+from intentkv_jax.model import Decoder, ModelConfig
+from pallas_kernels import Backend
 
 CPU_STEPS = (8, 32, 128, 256)
 """One token alone is slower there than eight, since XLA does not spread its products over the cores."""
 ACCELERATOR_STEPS = (1, 16, 64, 128, 256, 384, 512, 1024, 2048)
 MAX_TABLE_ENTRIES = 2**28
 MAX_INDEX = 2**31 - 2**20
-"""Pages and table entries are numbered through all devices in an int32, with room for sentinels and padding."""
-WORKSPACE = 3 * 2**30
-"""Accelerator memory left for a step's activations, its logits and scoring."""
-
-
-def claim_gpu_memory() -> None:
-    """JAX takes three quarters of a GPU unless it is told otherwise before its first use."""
-    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+"""Pages and table entries are numbered through all shards in an int32, with room for sentinels and padding."""
+SLACK_BYTES = 2**29
+"""What no program reports: their code, and the gaps between buffers."""
+POOL_STEP_BYTES = 2**28
+"""The pool's size is part of every program. It is rounded, so that the next start finds them in the compile cache."""
 
 
 def choose_dtype(name: str) -> jnp.dtype:
@@ -43,45 +43,92 @@ def check_context(settings: Settings, config: ModelConfig) -> int:
     return length
 
 
-def choose_limits(settings: Settings, split: TensorSplit, dtype: DTypeLike) -> Limits:
-    """Call this with the weights already in place. Sizes in here are those of one device."""
-    on_cpu = jax.default_backend() == "cpu"
-    config, (devices, heads), page_size = split.config, split.placement.shape, settings.page_size
-    page_bytes = 2 * page_size * config.head_dim * jnp.dtype(dtype).itemsize
-    length = check_context(settings, config)
-    seat_entries = heads * -(-length // page_size)
+def free_bytes(devices: int) -> int:
+    """On the fullest of the first `devices`."""
+    if jax.default_backend() == "cpu":
+        return psutil.virtual_memory().available // devices
+    memories = [device.memory_stats() for device in jax.local_devices()[:devices]]
+    return min(memory["bytes_limit"] - memory["bytes_in_use"] for memory in memories)
 
-    most_seats = max(min(MAX_TABLE_ENTRIES, MAX_INDEX // devices) // seat_entries, 1)
+
+def stored_bytes(shape: tuple[int, ...], dtype: jnp.dtype, backend: Backend) -> int:
+    """A TPU pads an array's last axis to 128 lanes, and the one before to whole registers."""
+    if backend.platform == "tpu" and len(shape) > 1:
+        sublanes = 32 // dtype.itemsize
+        shape = (*shape[:-2], shape[-2] + -shape[-2] % sublanes, shape[-1] + -shape[-1] % 128)
+    return math.prod(shape) * dtype.itemsize
+
+
+def workspace_bytes(executor: Executor, backend: Backend) -> int:
+    """What one device needs beside the weights and the pool. This compiles the largest program of each kind."""
+    programs, cache = executor.programs, executor.runner.cache
+    programs.compile(programs.largest())
+    figures = [analysis for key in programs.largest() if (analysis := programs[key].memory_analysis())]
+    # Programs run one at a time, but the results of two steps are held at once.
+    results = sum(max(figure.output_size_in_bytes - figure.alias_size_in_bytes, 0) for figure in figures)
+    temporaries = max(figure.temp_size_in_bytes for figure in figures)
+
+    def size(tree: object) -> int:
+        return sum(stored_bytes(leaf.shape, leaf.dtype, backend) for leaf in jax.tree.leaves(tree))
+
+    held = size((cache.table, cache.states)) // executor.limits.shards + size(executor.sampler.state)
+    return temporaries + 2 * results + held + size(executor.runner.params) + SLACK_BYTES
+
+
+def choose_limits(
+    settings: Settings, decoder: Decoder, backend: Backend, free: int, build: Callable[[Limits], Executor]
+) -> Limits:
+    """`free` is what the weights leave of one device. `build` gives the programs that some limits would have."""
+    limits = _limits_without_pool(settings, decoder, backend)
+    page = pool_shape(1, limits.page_size, decoder.split, decoder.dtype)
+    least, state = (2 + 2 * limits.state_columns) * limits.own_heads, limits.state_columns * limits.own_heads
+    # No more than every sequence can use, with a few snapshots.
+    most = 2 * (limits.max_sequences * (limits.own_heads * limits.max_columns + 2 * state) + limits.own_heads)
+
+    def with_pool(pages: int) -> Limits:
+        return replace(limits, pool_pages=limits.shards * min(pages, MAX_INDEX // limits.shards))
+
+    if backend.platform == "cpu":
+        room = free // limits.page_bytes
+        automatic = (1 << (free // 4).bit_length() - 1) // limits.page_bytes
+    else:
+        # A policy may note a float32 beside each row. The workspace can only shrink with the pool.
+        notes = stored_bytes((8, limits.page_size), jnp.dtype("float32"), backend) // 8
+        cost = stored_bytes(page.shape, page.dtype, backend) + notes
+        trial = build(with_pool(max(free // POOL_STEP_BYTES * POOL_STEP_BYTES // cost, least)))
+        free = max(free - workspace_bytes(trial, backend), 0)
+        room, automatic = free // cost, (free // POOL_STEP_BYTES * POOL_STEP_BYTES or free) // cost
+
+    pages = settings.kv_memory // limits.page_bytes if settings.kv_memory else min(automatic, most)
+    if pages > room:
+        raise SettingsError(
+            f"kv_memory is {settings.kv_memory:,} bytes, and only {room * limits.page_bytes:,} are free."
+        )
+    if pages < least:
+        needed, found = least * limits.page_bytes, settings.kv_memory or pages * limits.page_bytes
+        raise SettingsError(f"The KV pool needs at least {needed:,} bytes for this model, and has {found:,}.")
+    return with_pool(pages)
+
+
+def _limits_without_pool(settings: Settings, decoder: Decoder, backend: Backend) -> Limits:
+    split, on_cpu, length = decoder.split, backend.platform == "cpu", check_context(settings, decoder.config)
+    (shards, heads), page = split.placement.shape, pool_shape(1, settings.page_size, split, decoder.dtype)
+    most = max(min(MAX_TABLE_ENTRIES, MAX_INDEX // shards) // (heads * -(-length // settings.page_size)), 1)
     sizes = CPU_STEPS if on_cpu else ACCELERATOR_STEPS
     largest = settings.max_step_tokens or sizes[-1]
-    seats = settings.max_sequences or min(16 if on_cpu else 128, most_seats, max(largest // 2, 1))
-    if seats > most_seats:
-        raise SettingsError(f"At this context and page size, max_sequences can be at most {most_seats}.")
-    if seats > largest:
-        raise SettingsError(f"max_step_tokens must be at least max_sequences, {seats}, not {largest}.")
-
-    if on_cpu:
-        free = psutil.virtual_memory().available // devices
-        # A power of two, because the pool's size is part of every program in the compile cache.
-        automatic = 1 << (free // 4).bit_length() - 1
-    else:
-        memories = [device.memory_stats() for device in jax.local_devices()[:devices]]
-        free = min(memory["bytes_limit"] - memory["bytes_in_use"] for memory in memories) - 4 * seats * seat_entries
-        # A policy may note a float32 beside each row.
-        free = max(free - min(WORKSPACE, free // 4), 0) * page_bytes // (page_bytes + 4 * page_size)
-        automatic = free // 2**28 * 2**28
-    pool_bytes = settings.kv_memory or min(automatic, 2 * (seats * seat_entries + heads) * page_bytes)
-    if pool_bytes > free:
-        raise SettingsError(f"kv_memory is {pool_bytes:,} bytes, and only {free:,} are free.")
-    if pool_bytes < (least := 2 * heads * page_bytes):
-        raise SettingsError(f"The KV pool needs at least {least:,} bytes for this model, and has {pool_bytes:,}.")
+    sequences = settings.max_sequences or min(16 if on_cpu else 128, most, max(largest // 2, 1))
+    if sequences > most:
+        raise SettingsError(f"At this context and page size, max_sequences can be at most {most}.")
+    if sequences > largest:
+        raise SettingsError(f"max_step_tokens must be at least max_sequences, {sequences}, not {largest}.")
     return Limits(
         placement=split.placement,
-        page_size=page_size,
-        page_bytes=page_bytes,
-        pool_pages=devices * min(pool_bytes // page_bytes, MAX_INDEX // devices),
+        page_size=settings.page_size,
+        page_bytes=page.size * page.dtype.itemsize,
+        pool_pages=0,
         max_model_len=length,
-        max_sequences=seats,
+        max_sequences=sequences,
         step_sizes=(*(size for size in sizes if size < largest), largest),
         mixed_step=min(256, largest),
+        state_columns=StateLayout.of(split, page).columns(split),
     )

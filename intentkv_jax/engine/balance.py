@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from intentkv_jax.engine.engine import Engine
 
 SESSIONS, TOKENS = 2, 2048
-TOLERATED = 0.01
+MIN_WASTE = 0.01
 """Less waste than this is not worth moving weights for."""
 
 
@@ -49,16 +49,16 @@ def waste(split: TensorSplit, load: Float[np.ndarray, " heads"]) -> float:
 
 def balanced(split: TensorSplit, load: Float[np.ndarray, " heads"]) -> TensorSplit:
     """Each head, heaviest first, goes to the emptiest device that has room in its layer."""
-    if waste(split, load) < TOLERATED:
+    if waste(split, load) < MIN_WASTE:
         return split
-    layers, heads = split.config.num_layers, split.config.num_kv_heads
-    hands: list[list[list[int]]] = [[[] for _ in range(split.devices)] for _ in range(layers)]
-    totals = np.zeros(split.devices)
+    layers, heads = split.config.attention_layers, split.config.num_kv_heads
+    hands: list[list[list[int]]] = [[[] for _ in range(split.shards)] for _ in range(layers)]
+    totals = np.zeros(split.shards)
     by_layer = load.reshape(layers, heads)
     # The most uneven layers go first, so that the later ones can even out what they leave.
     for layer in np.argsort(-np.ptp(by_layer, axis=1), kind="stable"):
         for head in np.argsort(-by_layer[layer], kind="stable").tolist():
-            has_room = [len(hand) < heads // split.devices for hand in hands[layer]]
+            has_room = [len(hand) < heads // split.shards for hand in hands[layer]]
             device = np.where(has_room, totals, np.inf).argmin()
             hands[layer][device].append(head)
             totals[device] += by_layer[layer, head]

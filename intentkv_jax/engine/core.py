@@ -10,20 +10,12 @@ import numpy as np
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.api.reply import Logprob, Usage
 from intentkv_jax.api.stats import Stats
-from intentkv_jax.cache.limits import Limits
-from intentkv_jax.cache.manager import Prune
-from intentkv_jax.cache.sequence import Sequence
+from intentkv_jax.cache import KVCacheManager, Prune, Sequence
+from intentkv_jax.device.executor import Executor
 from intentkv_jax.device.forward import Outputs
-from intentkv_jax.device.model_runner import ModelRunner
-from intentkv_jax.device.programs import Programs
-from intentkv_jax.device.sampler import Sampler, SamplerOutput, SamplingMetadata
-from intentkv_jax.device.scorer import Scorer
+from intentkv_jax.device.sampler import SamplerOutput, SamplingMetadata
 from intentkv_jax.engine.generation import Generation
-from intentkv_jax.model import Decoder
-from intentkv_jax.policies import Policy
-from intentkv_jax.scheduling.output import Chunk
-from intentkv_jax.scheduling.scheduler import Scheduler
-from pallas_kernels import Backend
+from intentkv_jax.scheduling import Chunk, Scheduler
 
 
 @dataclass
@@ -33,23 +25,22 @@ class _InFlight:
     chunks: list[Chunk]
     outputs: Outputs
     sampled: list[Sequence] = field(default_factory=list)
-    drawn: SamplerOutput | None = None
+    output: SamplerOutput | None = None
 
 
 class EngineCore:
     """Not thread-safe. The device always has the next step's forward pass queued while the host records this one."""
 
-    def __init__(self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend) -> None:
-        self.stats = Stats(pool_pages=limits.pool_pages, free_pages=limits.pool_pages)
-        self.programs = Programs(self.stats, backend)
-        self.scheduler = Scheduler(limits, self.stats)
-        self.runner = runner = ModelRunner(decoder, policy, limits, backend, self.programs)
+    def __init__(self, executor: Executor, stats: Stats) -> None:
+        self._limits = limits = executor.limits
+        self.stats, self.programs = stats, executor.programs
+        self.runner, self._sampler, self._scorer = executor.runner, executor.sampler, executor.scorer
+        self.manager = KVCacheManager(limits)
+        self.scheduler = Scheduler(self.manager, limits, stats)
         self.generations: dict[Sequence, Generation] = {}
-        self._sampler = Sampler(decoder, known, limits, self.programs)
-        self._scorer = Scorer(policy, runner.cache, runner.params, decoder.split, limits, backend, self.programs)
-        self._limits = limits
         self._in_flight: _InFlight | None = None
         self._scoring: list[tuple[Prune, Callable[[], np.ndarray]]] = []
+        stats.pool_pages = stats.free_pages = limits.pool_pages
 
     @property
     def idle(self) -> bool:
@@ -66,9 +57,8 @@ class EngineCore:
 
     def step(self) -> None:
         step = self.scheduler.plan()
-        for seat in step.admitted:
-            if seat.active:
-                self._sampler.admit(seat, self.generations[seat.sequence].sampling)
+        for allocation in step.admitted:
+            self._sampler.admit(allocation, self.generations[allocation.sequence].sampling)
         outputs = self.runner.run(step, self._sampler.state.last_tokens)
         self._count(step.chunks)
         self._record()
@@ -77,65 +67,63 @@ class EngineCore:
         self._gauge()
 
     def _sample(self, flight: _InFlight) -> _InFlight:
-        orders = SamplingMetadata()
-        for index, (seat, _, end, _, samples) in enumerate(flight.chunks):
-            if not (samples and seat.active):
+        metadata = SamplingMetadata()
+        for index, (allocation, _, end, _, samples) in enumerate(flight.chunks):
+            if not (samples and allocation.active):
                 continue
-            generation = self.generations[seat.sequence]
+            generation = self.generations[allocation.sequence]
             if generation.grammar:
                 try:
-                    orders.allowed[len(orders.chunks)] = generation.grammar.mask()
+                    metadata.allowed[len(metadata.chunks)] = generation.grammar.mask()
                 except RequestError as error:
                     self._fail(generation, error)
                     continue
-            orders.chunks.append(index)
-            orders.seats.append(seat.index)
-            orders.positions.append(end)
-            orders.logprobs |= generation.top_logprobs is not None
-            flight.sampled.append(seat.sequence)
-        if orders.chunks:
-            flight.drawn = self._sampler.sample(flight.outputs.last_hidden, orders)
+            metadata.chunks.append(index)
+            metadata.table_rows.append(allocation.row)
+            metadata.positions.append(end)
+            metadata.logprobs |= generation.top_logprobs is not None
+            flight.sampled.append(allocation.sequence)
+        if metadata.chunks:
+            flight.output = self._sampler.sample(flight.outputs.last_hidden, metadata)
         return flight
 
     def _record(self) -> None:
-        sessions, flight = self.scheduler.sessions, self._in_flight
-        scored, self._scoring = self._scoring, []
-        for prune, scores in scored:
-            if prune.seat.active:
-                self.stats.evicted_pages += sessions.prune(prune, scores())
-        if flight is None:
+        self._record_scores()
+        if (flight := self._in_flight) is None:
             return
-        self._record_taps(flight)
-        if flight.drawn:
-            self._record_tokens(flight.sampled, flight.drawn)
+        self._record_probes(flight)
+        if flight.output:
+            self._record_tokens(flight.sampled, flight.output)
         else:
             # Without this wait the host would plan a whole prefill ahead, and answer no cancellation meanwhile.
             flight.outputs.last_hidden.block_until_ready()
         sums = iter(flight.outputs.sums)
-        for seat, _, end, observed_from, _ in flight.chunks:
-            if end > seat.sequence.prompt_length:
-                continue
+        for allocation, _, end, observed_from, _ in flight.chunks:
             total = next(sums) if observed_from < end else None
-            if not seat.active:
-                continue
-            if total is not None:
-                seat.tally = seat.tally.add(end, self._scorer.read_sum(seat, total))
-            if seat.next_boundary and end == seat.next_boundary.position:
-                if due := sessions.arrive(seat):
-                    self._scoring.append((due, self._scorer.start(self.runner.cache, due)))
-            elif end == seat.sequence.prompt_length:
-                sessions.end_prefill(seat)
+            if allocation.active and (end <= allocation.sequence.prompt_length or allocation.stops):
+                chunk_sum = None if total is None else self._scorer.read_sum(allocation, total)
+                if due := self.manager.record(allocation, end, chunk_sum):
+                    self._scoring.append((due, self._scorer.start(self.runner.cache, self.runner.params, due)))
 
-    def _record_taps(self, flight: _InFlight) -> None:
+    def _record_scores(self) -> None:
+        scored, self._scoring = self._scoring, []
+        for prune, scores in scored:
+            if prune.allocation.active:
+                try:
+                    self.stats.evicted_pages += self.manager.prune(prune, scores())
+                except RequestError as error:
+                    self._fail(self.generations[prune.allocation.sequence], error)
+
+    def _record_probes(self, flight: _InFlight) -> None:
         at = 0
         for chunk in flight.chunks:
-            generation, end = self.generations.get(chunk.seat.sequence), at + chunk.end - chunk.start
-            if generation and generation.tap:
-                generation.tap.read(chunk, np.asarray(flight.outputs.hidden)[at:end])
+            generation, end = self.generations.get(chunk.allocation.sequence), at + chunk.end - chunk.start
+            if generation and generation.probe:
+                generation.probe.read(chunk, np.asarray(flight.outputs.hidden)[at:end])
             at = end
 
-    def _record_tokens(self, sequences: list[Sequence], drawn: SamplerOutput) -> None:
-        tokens, logprobs = np.asarray(drawn.tokens).tolist(), jax.device_get(drawn.logprobs)
+    def _record_tokens(self, sequences: list[Sequence], output: SamplerOutput) -> None:
+        tokens, logprobs = np.asarray(output.tokens).tolist(), jax.device_get(output.logprobs)
         for row, sequence in enumerate(sequences):
             if (generation := self.generations.get(sequence)) is None:
                 continue
@@ -157,13 +145,14 @@ class EngineCore:
 
     def _finish(self, generation: Generation, reason: Literal["stop", "length"]) -> None:
         sequence, limits, stats = generation.sequence, self._limits, self.stats
-        seat = self.scheduler.running.get(sequence)
+        allocation = self.scheduler.running.get(sequence)
+        full_columns = limits.columns(allocation.position if allocation else sequence.length) + limits.state_columns
         usage = Usage(
             prompt_tokens=sequence.prompt_length,
             completion_tokens=sequence.length - sequence.prompt_length,
             cached_tokens=sequence.cached_tokens or 0,
             peak_kv_bytes=sequence.peak_pages * limits.page_bytes,
-            full_kv_bytes=limits.columns(seat.position if seat else sequence.length) * limits.heads * limits.page_bytes,
+            full_kv_bytes=full_columns * limits.heads * limits.page_bytes,
         )
         stats.requests += 1
         for name, value in vars(usage).items():
@@ -176,15 +165,15 @@ class EngineCore:
     def _gauge(self) -> None:
         scheduler, stats = self.scheduler, self.stats
         stats.running, stats.waiting = len(scheduler.running), scheduler.waiting
-        stats.free_pages = scheduler.sessions.allocator.free
+        stats.free_pages = self.manager.free_pages
 
     def _count(self, chunks: list[Chunk]) -> None:
         limits, stats = self._limits, self.stats
         if not chunks:
             return
-        seats, starts, ends, *_ = zip(*chunks, strict=True)
+        allocations, starts, ends, *_ = zip(*chunks, strict=True)
         full = sum(ends) * limits.heads * limits.page_bytes // limits.page_size
         stats.steps += 1
         stats.computed_tokens += sum(ends) - sum(starts)
         stats.full_kv_bytes_read += full
-        stats.kv_bytes_read += full - sum(seat.slots.evicted for seat in seats) * limits.page_bytes
+        stats.kv_bytes_read += full - sum(allocation.slots.evicted for allocation in allocations) * limits.page_bytes

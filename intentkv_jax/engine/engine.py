@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -19,9 +20,11 @@ from intentkv_jax.api.request import Request
 from intentkv_jax.api.sampling import SamplingParams
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.api.stats import Stats
+from intentkv_jax.calibration.default_head import default_head
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.turns import Tokens
-from intentkv_jax.device import sizing
+from intentkv_jax.device import platform, sizing
+from intentkv_jax.device.executor import Executor
 from intentkv_jax.device.programs import enable_compile_cache
 from intentkv_jax.engine.balance import balance
 from intentkv_jax.engine.client import Client, Prompt, as_request
@@ -30,13 +33,20 @@ from intentkv_jax.engine.inputs import InputProcessor
 from intentkv_jax.engine.probe import Probe, ProbeRecorder
 from intentkv_jax.engine.thread import EngineThread
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
-from intentkv_jax.model.split import WHOLE
+from intentkv_jax.model.mesh import WHOLE
 from intentkv_jax.policies import Policy
-from intentkv_jax.policies.registry import choose_policy
+from intentkv_jax.policies.registry import LEARNED, check_policy, create_policy
+from intentkv_jax.policies.retention_head import load_head
 from intentkv_jax.policies.statistics import AttentionReceived
 from pallas_kernels import Backend
 
 logger = logging.getLogger("intentkv")
+
+
+def choose_policy(settings: Settings, decoder: Decoder, chat: Chat, backend: Backend) -> Policy:
+    if settings.head is not None:
+        return create_policy(settings, load_head(Path(settings.head).expanduser(), settings.policy, decoder))
+    return create_policy(settings, default_head(decoder, chat, backend) if settings.policy in LEARNED else None)
 
 
 class Engine(Client):
@@ -53,14 +63,13 @@ class Engine(Client):
         policy: Policy | None = None,
     ) -> None:
         """`policy` is one of your own, in place of the one that `settings` names."""
+        check_policy(settings)
         if (devices := decoder.split.devices) != settings.tensor_parallel_size:
             raise SettingsError(f"tensor_parallel_size must be {devices}, for which the decoder was loaded.")
         if settings.compile_cache:
             enable_compile_cache()
         generation_config = generation_config or {}
-        backend = Backend.choose(settings.kernels)
-        if devices > 1 and backend.interpret and backend.kernels == "mosaic-gpu":
-            raise SettingsError("Pallas's GPU interpreter runs on one device only. Choose other kernels.")
+        backend = platform.choose_backend(settings.kernels, decoder.config, decoder.dtype, settings.page_size, devices)
         self.name, self.chat, self.config = name, chat, decoder.config
         self.policy = policy or choose_policy(settings, decoder, chat, backend)
         if isinstance(self.policy.statistic, AttentionReceived) and not self.policy.one_kept_set:
@@ -68,11 +77,14 @@ class Engine(Client):
         if problem := self.policy.budget_problem(settings.budget):
             raise SettingsError(problem)
         self.sampling = SamplingParams.of_model(generation_config)
-        self.limits = limits = sizing.choose_limits(settings, decoder.split, decoder.dtype)
+        self._stats = Stats()
+        known = min(chat.vocab_size, self.config.vocab_size)
+        build = partial(Executor, decoder, known, self.policy, backend=backend, stats=self._stats)
+        self.limits = limits = sizing.choose_limits(settings, decoder, backend, sizing.free_bytes(devices), build)
         self.settings = replace(
             settings,
             dtype=decoder.dtype.name,
-            kv_memory=limits.pool_pages // devices * limits.page_bytes,
+            kv_memory=limits.pool_pages // limits.shards * limits.page_bytes,
             max_model_len=limits.max_model_len,
             max_sequences=limits.max_sequences,
             max_step_tokens=limits.step_sizes[-1],
@@ -87,17 +99,18 @@ class Engine(Client):
             limits=limits,
         )
 
-        core = EngineCore(decoder, min(chat.vocab_size, self.config.vocab_size), self.policy, limits, backend)
-        self.kernels = backend.describe(core.runner.cache.pool)
+        executor = build(limits)
+        executor.allocate()
+        self.kernels = platform.describe(backend, decoder.config, devices, executor.runner.cache.pool)
         """The implementation that runs each operation."""
         ends = decoder.replace(layers=())
         self._logits: Callable[..., Array] | None = partial(
             decoder.split.jit(Decoder.logits, (ends.specs, WHOLE)), ends
         )
-        self._stats, self._worker = core.stats, EngineThread(core)
-        self.stopped = self._worker.stopped
+        self._thread = EngineThread(EngineCore(executor, self._stats))
+        self.stopped = self._thread.stopped
         """A future that is done once the engine takes no more requests. Its result is the error, if a step failed."""
-        self._close = weakref.finalize(self, self._worker.close)
+        self._close = weakref.finalize(self, self._thread.close)
 
     @classmethod
     def from_pretrained(cls, model: str | os.PathLike[str], **fields: Any) -> Self:
@@ -106,15 +119,16 @@ class Engine(Client):
         if fields.get("head") is not None:
             fields["head"] = os.fspath(fields["head"])
         settings = Settings(**fields)
+        check_policy(settings)
         folder = find_model(os.fspath(model))
         config = read_config(
             folder, yarn_factor=settings.yarn_factor, yarn_original_length=settings.yarn_original_length
         )
         sizing.check_context(settings, config)
-        sizing.claim_gpu_memory()
+        platform.initialise()
         chat, generation_config = Chat.from_folder(folder), read_generation_config(folder)
         decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype), settings.tensor_parallel_size)
-        if settings.tensor_parallel_size > 1:
+        if decoder.split.shards > 1:
             decoder, policy = balance(decoder, settings, partial(cls, chat=chat, name=str(model), policy=policy))
         engine = cls(decoder, chat, settings, name=str(model), generation_config=generation_config, policy=policy)
         engine._announce()
@@ -132,9 +146,11 @@ class Engine(Client):
         if not 0 <= start <= sequence.length:
             raise RequestError(f"hidden_from must be from 0 to {sequence.length}, not {start}.", param="hidden_from")
         sequence.reusable = start
-        generation.tap = ProbeRecorder(start, np.zeros((sequence.length - start, self.config.hidden_size), np.float32))
-        self._worker.submit(generation)
-        return generation.tap.follow(generation.future)
+        generation.probe = ProbeRecorder(
+            start, np.zeros((sequence.length - start, self.config.hidden_size), np.float32)
+        )
+        self._thread.submit(generation)
+        return generation.probe.follow(generation.future)
 
     def logits(self, hidden: Float[ArrayLike, "tokens hidden"]) -> Float[Array, "tokens vocab"]:
         """Float32 logits for the hidden states of a `Probe`. Each new count of tokens compiles."""
@@ -144,7 +160,7 @@ class Engine(Client):
 
     def warm_up(self) -> None:
         """Compile every program now. Otherwise each is compiled when it is first needed."""
-        self._worker.call(lambda core: core.programs.compile())
+        self._thread.call(lambda core: core.programs.compile())
 
     def stats(self) -> Stats:
         return replace(self._stats)
@@ -162,7 +178,7 @@ class Engine(Client):
 
     def _announce(self) -> None:
         settings, limits = self.settings, self.limits
-        where = f"{limits.devices} x " * (limits.devices > 1) + jax.default_backend()
+        where = f"{settings.tensor_parallel_size} x " * (settings.tensor_parallel_size > 1) + jax.default_backend()
         logger.info(
             "%s on %s in %s: policy %s, budget %s, %.2f GB of KV, kernels: %s",
             *(self.name, where, settings.dtype, self.policy.name, settings.budget),
@@ -175,5 +191,5 @@ class Engine(Client):
 
     def _start(self, request: Request, on_delta: Callable[[Delta], object] | None = None) -> Future[Reply]:
         generation = self._inputs.prepare(request, self.sampling, on_delta, self)
-        self._worker.submit(generation)
+        self._thread.submit(generation)
         return generation.future

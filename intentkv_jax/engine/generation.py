@@ -27,7 +27,7 @@ class Generation:
     eos_ids: Set[int]
     top_logprobs: int | None
     on_delta: Callable[[Delta], object] | None
-    tap: ProbeRecorder | None = None
+    probe: ProbeRecorder | None = None
     future: Future[Reply] = field(default_factory=Future)
     # Plain strings, because an object for each token would bring on long pauses of the garbage collector.
     _content: list[str] = field(default_factory=list)

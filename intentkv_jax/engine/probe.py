@@ -8,7 +8,7 @@ from jaxtyping import Float, Int
 
 from intentkv_jax.api.reply import Reply, Usage
 from intentkv_jax.cache.slot_map import SlotMap
-from intentkv_jax.scheduling.output import Chunk
+from intentkv_jax.scheduling import Chunk
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ProbeRecorder:
         if (first := max(chunk.start, self.start)) < chunk.end:
             self.hidden[first - self.start : chunk.end - self.start] = states[first - chunk.start :]
         if chunk.samples:
-            self.slots = chunk.seat.slots
+            self.slots = chunk.allocation.slots
 
     def follow(self, reply: Future[Reply]) -> Future[Probe]:
         probe: Future[Probe] = Future()

@@ -1,4 +1,8 @@
-"""The decoder, and the ways to find, read and store its weights."""
+"""The decoder, and the ways to find, read and store its weights.
+
+`families/` turns a config into layers made of `parts/`, and `ModelConfig` holds them. A `Decoder` adds the weights,
+which a `TensorSplit` deals to the devices.
+"""
 
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import Decoder, Layer

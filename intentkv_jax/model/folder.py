@@ -5,6 +5,7 @@ from typing import Any
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model.config import ModelConfig
+from intentkv_jax.model.fields import Fields
 from intentkv_jax.utils.json_files import read_json
 
 CONFIG = "config.json"
@@ -40,7 +41,8 @@ def read_generation_config(folder: str | Path) -> dict[str, Any]:
     generation = read_json(path) if path.exists() else {}
     eos = generation.get("eos_token_id")
     if eos in (None, []):
-        eos = read_json(Path(folder) / CONFIG).get("eos_token_id")
+        config = Fields(read_json(Path(folder) / CONFIG))
+        eos = Fields(config.section("text_config"), config).get("eos_token_id")
     ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
     if not all(type(token) is int and token >= 0 for token in ids):
         raise ModelError(f"eos_token_id in {folder} must be a token id or a list of them, not {eos!r}.")

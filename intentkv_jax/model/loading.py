@@ -32,7 +32,7 @@ def load_decoder(folder: str | Path, config: ModelConfig, dtype: DTypeLike, devi
     for name, stored in _read_weights(Path(folder).resolve(), config):
         # One transfer overlaps the next read. Any more would pile up in host memory.
         jax.block_until_ready(previous)
-        previous = weights[name] = place(split, name, stored).astype(dtype)
+        previous = weights[name] = place(split, name, stored).astype(config.weights[name].dtype_in(dtype))
     return Decoder.from_weights(split, jax.block_until_ready(weights))
 
 
@@ -44,9 +44,10 @@ def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise ModelError(f"{out} already exists and is not an empty folder. Choose another, or remove it.")
         source = find_model(name_or_folder)
+        config = read_config(source)
         weights = {
-            name: stored if dtype is None else stored.astype(dtype, copy=False)
-            for name, stored in _read_weights(source, read_config(source))
+            name: stored if dtype is None else stored.astype(config.weights[name].dtype_in(dtype), copy=False)
+            for name, stored in _read_weights(source, config)
         }
         with new_folder(out) as partial:
             CHECKPOINT.write(partial, weights)

@@ -21,9 +21,9 @@ class Rope:
     amplitude: float = 1.0
     """Multiplies cos and sin, and so both queries and keys: YaRN's attention temperature."""
 
-    def frequencies(self, head_dim: int) -> Frequencies:
+    def frequencies(self, rotary_dim: int) -> Frequencies:
         # Rounded to float32 at the same steps as in training: position 100,000 magnifies the last bit.
-        exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+        exponents = np.arange(0, rotary_dim, 2, dtype=np.float32) / rotary_dim
         plain = 1 / (self.theta ** exponents.astype(np.float64)).astype(np.float32)
         share = self.stretched_share(plain)
         return plain * (1 - share) + plain / self.factor * share
@@ -32,9 +32,9 @@ class Rope:
         """Linear scaling stretches every frequency in full."""
         return np.ones_like(plain)
 
-    def rotation(self, positions: Int[Array, " tokens"], head_dim: int) -> Rotation:
+    def rotation(self, positions: Int[Array, " tokens"], rotary_dim: int) -> Rotation:
         """Cos and sin at each position, in float32 whatever the model's dtype."""
-        angles = positions.astype(jnp.float32)[:, None, None] * self.frequencies(head_dim)[None, None, :]
+        angles = positions.astype(jnp.float32)[:, None, None] * self.frequencies(rotary_dim)[None, None, :]
         # Without the barrier XLA may fuse the trigonometry into every head of every layer.
         return jax.lax.optimization_barrier((jnp.cos(angles) * self.amplitude, jnp.sin(angles) * self.amplitude))
 
@@ -77,8 +77,8 @@ class Llama3Rope(Rope):
         return np.clip((self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor), 0, 1)
 
 
-def rotate(x: Float[Array, "tokens heads dim"], rotation: Rotation) -> Float32[Array, "tokens heads dim"]:
-    """Turn each pair (i, i + dim / 2) by its angle."""
+def rotate(x: Float[Array, "tokens heads dim"], rotation: Rotation) -> Float[Array, "tokens heads dim"]:
+    """Turn each pair (i, i + half) by its angle. The entries past those stay as they are."""
     cos, sin = rotation
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[2], 2 * cos.shape[2]], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)

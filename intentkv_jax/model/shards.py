@@ -5,41 +5,31 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Int
 
-from intentkv_jax.model.split import COLUMNS, PARTS, WHOLE, TensorSplit
+from intentkv_jax.model.mesh import DEVICES, SHARDS, WHOLE
+from intentkv_jax.model.parts import Attention
+from intentkv_jax.model.split import TensorSplit
 
 
 def weight_spec(split: TensorSplit, name: str) -> PartitionSpec:
-    match name.split(".")[-2:]:
-        case ["embedding" | "head"] if split.config.vocab_size % split.devices == 0:
-            return PARTS
-        case ["qkv" | "gate_up", _]:
-            return PARTS
-        case ["output" | "down", "weight"]:
-            return COLUMNS
-    return WHOLE
+    """A vocabulary that the devices cannot share evenly stays whole."""
+    cut = split.config.weights[name].cut
+    if cut is None or (not cut.by_kv_head and sum(cut.sections) % split.devices):
+        return WHOLE
+    return PartitionSpec(*[None] * cut.axis, SHARDS if cut.by_kv_head else DEVICES)
 
 
 def arrangement(split: TensorSplit, name: str) -> tuple[int, Int[np.ndarray, " n"]] | None:
     """An axis of the weight, and its entries in the order that the devices hold them. None is the stored order."""
-    if not (split.mesh and name.startswith("layers.")):
+    config, cut = split.config, split.config.weights[name].cut
+    if not (split.mesh and cut and (cut.by_kv_head or len(cut.sections) > 1)):
         return None
-    config, (_, layer, module, leaf) = split.config, name.split(".")
-    heads = split.placement.reshape(split.devices, config.num_layers, -1)[:, int(layer)] % config.num_kv_heads
-
-    def entries(first: int, width: int) -> Int[np.ndarray, "devices n"]:
-        return (first + heads[..., None] * width + np.arange(width)).reshape(split.devices, -1)
-
-    dim, q_rows = config.head_dim, config.num_heads * config.head_dim
-    queries = entries(0, config.group * dim)
-    match module, leaf:
-        case "qkv", _:
-            keys = entries(q_rows, dim)
-            return 0, np.hstack([queries, keys, keys + config.num_kv_heads * dim]).reshape(-1)
-        case "gate_up", _:
-            return 0, np.arange(2 * config.intermediate_size).reshape(2, split.devices, -1).swapaxes(0, 1).reshape(-1)
-        case "output", "weight":
-            return 1, queries.reshape(-1)
-    return None
+    shares = np.arange(split.devices)[:, None]
+    if cut.by_kv_head:
+        layer = config.layers_with(Attention).index(int(name.split(".")[1]))
+        shares = split.placement.reshape(split.shards, config.attention_layers, -1)[:, layer] % config.num_kv_heads
+    sections = np.split(np.arange(sum(cut.sections)), np.cumsum(cut.sections[:-1]).astype(int))
+    parts = [section.reshape(shares.size, -1)[shares].reshape(len(shares), -1) for section in sections]
+    return cut.axis, np.hstack(parts).reshape(-1)
 
 
 def place(split: TensorSplit, name: str, stored: np.ndarray) -> Array:

@@ -1,6 +1,7 @@
 """Reads Hugging Face safetensors into the decoder's own weights, one at a time."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -10,43 +11,28 @@ from jaxtyping import Float
 from safetensors import SafetensorError, safe_open
 
 from intentkv_jax.api.errors import ModelError
-from intentkv_jax.model.config import ModelConfig
-from intentkv_jax.model.decoder import weight_shapes
-from intentkv_jax.model.folder import SINGLE_SHARD, shard_names
+from intentkv_jax.model.config import EMBEDDING, ModelConfig
+from intentkv_jax.model.folder import SINGLE_SHARD, is_skipped, shard_names
+from intentkv_jax.model.parts.weight import Tensors
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-TOP_LEVEL = {"embedding": EMBEDDING, "head": HEAD, "norm.weight": "model.norm.weight"}
-LAYER_MODULES = {
-    "attention_norm": ("input_layernorm",),
-    "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "q_norm": ("self_attn.q_norm",),
-    "k_norm": ("self_attn.k_norm",),
-    "output": ("self_attn.o_proj",),
-    "mlp_norm": ("post_attention_layernorm",),
-    "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
-    "down": ("mlp.down_proj",),
-}
+PREFIXES = ("model.language_model.", "model.")
+"""The first is that of a checkpoint that also holds a vision tower."""
+LM_HEAD_TENSOR = "lm_head.weight"
 FLOAT_TYPES = ("BF16", "F16", "F32")
 
-type Sources = dict[str, dict[str, tuple[int, ...]]]
+type Sources = dict[str, Tensors]
 type Shards = dict[str, Any]
 """The open file that holds each tensor."""
 
 
-def tensor_sources(config: ModelConfig) -> Sources:
-    """For each weight of the decoder, the names and shapes of the tensors that are joined to make it."""
-    q_rows, kv_rows = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-    fused_rows = {"qkv": (q_rows, kv_rows, kv_rows), "gate_up": (config.intermediate_size,) * 2}
+def tensor_sources(config: ModelConfig, stored: Collection[str]) -> Sources:
+    """For each weight of the decoder, the tensors that are joined to make it, in the layout of the `stored` names."""
+    prefix = PREFIXES[not any(name.startswith(PREFIXES[0]) for name in stored)]
     sources: Sources = {}
-    for name, shape in weight_shapes(config).items():
-        if name in TOP_LEVEL:
-            sources[name] = {TOP_LEVEL[name]: shape}
-            continue
-        _, layer, module, leaf = name.split(".")
-        sources[name] = {
-            f"model.layers.{layer}.{part}.{leaf}": (rows, *shape[1:])
-            for part, rows in zip(LAYER_MODULES[module], fused_rows.get(module, shape[:1]), strict=True)
-        }
+    for name, weight in config.weights.items():
+        where = prefix + "".join(re.findall(r"^layers\.\d+\.", name))
+        layout = next((one for one in weight.layouts if where + next(iter(one)) in stored), weight.layouts[0])
+        sources[name] = {tensor if tensor == LM_HEAD_TENSOR else where + tensor: layout[tensor] for tensor in layout}
     return sources
 
 
@@ -54,15 +40,21 @@ def read_safetensors(folder: Path, config: ModelConfig) -> Iterator[tuple[str, F
     """Each weight in its stored dtype. Every name and shape is checked before the first is read."""
     with ExitStack() as stack:
         shards = _open_shards(folder, stack)
-        if config.tied_embeddings:
-            _drop_tied_copy(shards, folder)
-        sources = tensor_sources(config)
-        if config.tied_embeddings and HEAD in shards:
-            sources["embedding"] = {HEAD: sources["embedding"][EMBEDDING]}
+        sources = tensor_sources(config, shards)
+        if config.tied_embeddings and LM_HEAD_TENSOR in shards:
+            # A tied checkpoint may store its one matrix under either name, or under both.
+            ((embedding, shape),) = sources[EMBEDDING].items()
+            if embedding in shards:
+                _drop_tied_copy(shards, embedding, folder)
+            else:
+                sources[EMBEDDING] = {LM_HEAD_TENSOR: shape}
         _check(shards, sources, folder)
         for name, parts in sources.items():
             tensors = [shards[part].get_tensor(part) for part in parts]
-            yield name, tensors[0] if len(tensors) == 1 else np.concatenate(tensors)
+            yield (
+                name,
+                (tensors[0] if len(tensors) == 1 else np.concatenate(tensors)).reshape(config.weights[name].shape),
+            )
 
 
 def _open_shards(folder: Path, stack: ExitStack) -> Shards:
@@ -79,17 +71,14 @@ def _open_shards(folder: Path, stack: ExitStack) -> Shards:
             raise ModelError(f"{path} is cut short or damaged: {error}.") from error
         shards |= dict.fromkeys(shard.keys(), shard)
     # Old Llama checkpoints store RoPE's frequencies, which the config already decides.
-    return {name: shard for name, shard in shards.items() if not name.endswith(".rotary_emb.inv_freq")}
+    return {name: shard for name, shard in shards.items() if not (is_skipped(name) or name.endswith(".inv_freq"))}
 
 
-def _drop_tied_copy(shards: Shards, folder: Path) -> None:
-    """A tied checkpoint may store its one matrix under either name, or under both."""
-    if EMBEDDING not in shards or HEAD not in shards:
-        return
-    head, embedding = shards.pop(HEAD).get_tensor(HEAD), shards[EMBEDDING].get_tensor(EMBEDDING)
-    if not np.array_equal(head, embedding):
+def _drop_tied_copy(shards: Shards, embedding: str, folder: Path) -> None:
+    copy = shards.pop(LM_HEAD_TENSOR).get_tensor(LM_HEAD_TENSOR)
+    if not np.array_equal(copy, shards[embedding].get_tensor(embedding)):
         raise ModelError(
-            f"The config in {folder} ties the embeddings, but {HEAD} differs from {EMBEDDING}. "
+            f"The config in {folder} ties the embeddings, but {LM_HEAD_TENSOR} differs from {embedding}. "
             "Set tie_word_embeddings to false to use both."
         )
 
@@ -97,7 +86,7 @@ def _drop_tied_copy(shards: Shards, folder: Path) -> None:
 def _check(shards: Shards, sources: Sources, folder: Path) -> None:
     expected = {name: shape for parts in sources.values() for name, shape in parts.items()}
     if missing := [name for name in expected if name not in shards]:
-        hint = " The config does not set tie_word_embeddings, so it needs a head." if missing == [HEAD] else ""
+        hint = " The config does not set tie_word_embeddings." if missing == [LM_HEAD_TENSOR] else ""
         raise ModelError(f"The weights in {folder} lack {_some(missing)}.{hint}")
     if unused := [name for name in shards if name not in expected]:
         raise ModelError(f"The weights in {folder} hold {_some(unused)}, which the config has no place for.")

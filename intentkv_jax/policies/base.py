@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from intentkv_jax.api.settings import Budget
-from intentkv_jax.model.split import PARTS, WHOLE, TensorSplit
+from intentkv_jax.model.mesh import PARTS, WHOLE
+from intentkv_jax.model.split import TensorSplit
 from intentkv_jax.policies.statistics import Statistic
 from pallas_kernels import SENTINEL, Backend, Pool, gather_pages, rule_scores
 
@@ -34,7 +35,7 @@ class PrunePoint(NamedTuple):
 class Candidates:
     """The pages of one session that may be evicted, in blocks that each belong to one head.
 
-    Each device has as many blocks for each of its heads, counting padding. The arrays span all devices, so a score
+    Each shard has as many blocks for each of its heads, counting padding. The arrays span all devices, so a score
     does not depend on how many there are.
     """
 
@@ -45,7 +46,7 @@ class Candidates:
     logical: Int[Array, "blocks pages"]
     """Each page's place in the session. Padding has `max_columns`."""
     head: Int[Array, " blocks"]
-    """layer * kv_heads + kv_head"""
+    """layer * kv_heads + kv_head, counting only the attention layers."""
     statistic: Float[Array, "..."] | None
     """The value of the policy's statistic, with the current input in it."""
     params: Any
@@ -87,7 +88,7 @@ class Candidates:
                 return total.at[part[1]].add(keys.astype(jnp.float32), mode="drop"), None
 
             # A few blocks at a time, because all of a session's keys can be gigabytes.
-            parts = tuple(x.reshape(-1, self.heads // self.split.devices, x.shape[1]) for x in (pages, logical))
+            parts = tuple(x.reshape(-1, self.heads // self.split.shards, x.shape[1]) for x in (pages, logical))
             return jax.lax.scan(add, jnp.zeros((self.max_columns, *pool.shape[2:])), parts)[0][None]
 
         totals = self.split.on_each(sum_keys, PARTS, PARTS)(self.pool, self._own_pages, self.logical)
@@ -99,8 +100,8 @@ class Candidates:
 
     @property
     def _own_pages(self) -> Int[Array, "blocks pages"]:
-        """`pages`, each as an index into its own device's pool."""
-        return self.pages % (len(self.pool) // self.split.devices)
+        """`pages`, each as an index into its own shard's pool."""
+        return self.pages % (len(self.pool) // self.split.shards)
 
 
 @dataclass(frozen=True)
@@ -132,8 +133,14 @@ class Policy(ABC):
             return f"An automatic budget needs the policy intentkv, not {self.name}."
         return None
 
-    def annotate(self, params: Any, inputs: Float[Array, "tokens layers hidden"]) -> Float[Array, "tokens heads"]:
-        """With `annotates`: one number for each new row, from the layers' inputs. It stays with the row."""
+    def summarise(
+        self, params: Any, layers: slice, inputs: Float[Array, "tokens layers hidden"]
+    ) -> Float[Array, "tokens layers _"]:
+        """With `annotates`: what `annotate` needs of some attention layers' inputs. A step holds it to its end."""
+        return inputs
+
+    def annotate(self, params: Any, summaries: Float[Array, "tokens layers _"]) -> Float[Array, "tokens heads"]:
+        """With `annotates`: one number for each new row, from all layers' summaries. It stays with the row."""
         raise NotImplementedError
 
     @abstractmethod

@@ -33,8 +33,13 @@ class IntentKV(Policy):
     def params(self) -> Any:
         return self.head.params
 
-    def annotate(self, params: Any, inputs: Float[Array, "tokens layers hidden"]) -> Float[Array, "tokens heads"]:
-        return network.residual(params, network.normalise(inputs))
+    def summarise(
+        self, params: Any, layers: slice, inputs: Float[Array, "tokens layers hidden"]
+    ) -> Float[Array, "tokens layers _"]:
+        return network.products(params, network.normalise(inputs), layers)
+
+    def annotate(self, params: Any, summaries: Float[Array, "tokens layers _"]) -> Float[Array, "tokens heads"]:
+        return network.residual(params, summaries)
 
     def score(self, candidates: Candidates) -> Scores:
         c, place, size = candidates, candidates.place, candidates.page_size

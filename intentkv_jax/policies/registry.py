@@ -1,31 +1,51 @@
-"""The policy that the settings name."""
+"""The policies that a setting can name. This module imports none of them, so a command line can list them quickly."""
 
-from pathlib import Path
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, NamedTuple
 
+from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.api.settings import Settings
-from intentkv_jax.calibration.default_head import default_head
-from intentkv_jax.chat import Chat
-from intentkv_jax.model import Decoder
-from intentkv_jax.policies.base import Policy
-from intentkv_jax.policies.full import Full
-from intentkv_jax.policies.h2o import H2O
-from intentkv_jax.policies.intentkv import IntentKV
-from intentkv_jax.policies.paper import Paper
-from intentkv_jax.policies.paper_rule import PaperRule
-from intentkv_jax.policies.retention_head import load_head
-from intentkv_jax.policies.snapkv import SnapKV
-from intentkv_jax.policies.streaming import Streaming
-from pallas_kernels import Backend
 
-_PLAIN = {policy.name: policy for policy in (PaperRule(), Streaming(), SnapKV(), H2O(), Full())}
-_LEARNED: dict[str, type[IntentKV | Paper]] = {IntentKV.name: IntentKV, Paper.name: Paper}
+if TYPE_CHECKING:
+    from intentkv_jax.policies.base import Policy
+    from intentkv_jax.policies.retention_head import RetentionHead
 
 
-def choose_policy(settings: Settings, decoder: Decoder, chat: Chat, backend: Backend) -> Policy:
-    if settings.policy in _PLAIN:
-        return _PLAIN[settings.policy]
-    if settings.head is None:
-        head = default_head(decoder, chat, backend)
-    else:
-        head = load_head(Path(settings.head).expanduser(), settings.policy, decoder)
-    return _LEARNED[settings.policy](head, settings.ablated)
+class Entry(NamedTuple):
+    where: str
+    """module:Class, within this package."""
+    parts: tuple[str, ...] = ()
+    """What can be ablated. A policy that has parts has a retention head too."""
+    has_default_head: bool = False
+
+
+POLICIES = {
+    "intentkv": Entry("intentkv:IntentKV", ("rule", "residual", "age", "per-head", "newest", "task"), True),
+    "paper": Entry("paper:Paper", ("memory", "cross-attention", "residual")),
+    "paper-rule": Entry("paper_rule:PaperRule"),
+    "streaming": Entry("streaming:Streaming"),
+    "snapkv": Entry("snapkv:SnapKV"),
+    "h2o": Entry("h2o:H2O"),
+    "full": Entry("full:Full"),
+}
+LEARNED = tuple(name for name, entry in POLICIES.items() if entry.parts)
+
+
+def check_policy(settings: Settings) -> None:
+    name = settings.policy
+    if not isinstance(name, str) or name not in POLICIES:
+        raise SettingsError(f"policy must be one of {', '.join(POLICIES)}, not {name!r}.")
+    entry = POLICIES[name]
+    if settings.head is not None and name not in LEARNED:
+        raise SettingsError(f"The policy {name} has no head.")
+    if settings.head is None and name in LEARNED and not entry.has_default_head:
+        raise SettingsError(
+            f"The policy {name} needs a head: train one with `python -m train.residual --policy {name}`."
+        )
+    for part in settings.ablated.difference(entry.parts):
+        raise SettingsError(f"{name} has no part {part!r} to ablate. It has: {', '.join(entry.parts) or 'none'}.")
+
+
+def create_policy(settings: Settings, head: "RetentionHead | None") -> "Policy":
+    policy = resolve_name(f"{__package__}.{POLICIES[settings.policy].where}")
+    return policy() if head is None else policy(head, settings.ablated)

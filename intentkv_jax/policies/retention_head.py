@@ -35,14 +35,6 @@ class RetentionHead:
         return f"Head({self.digest})"
 
 
-def fingerprint(decoder: Decoder) -> str:
-    """Tells models apart, but not dtypes or RoPE scalings: it hashes the signs of a few rows of each matrix."""
-    digest = hashlib.sha256(f"{decoder.config.num_heads} {decoder.config.num_kv_heads}".encode())
-    for shape, rows in decoder.first_rows(16):
-        digest.update(repr(shape).encode() + np.signbit(rows).tobytes())
-    return digest.hexdigest()[:32]
-
-
 def initial_params(policy: str, config: ModelConfig, seed: int = 0) -> Any:
     return paper.initial_params(config.head_dim, seed) if policy == "paper" else intentkv.initial_params(config, seed)
 
@@ -58,7 +50,7 @@ def load_head(folder: Path, policy: str, decoder: Decoder) -> RetentionHead:
     manifest = HEAD.read_manifest(folder)
     if manifest.get("policy") != policy:
         raise ModelError(f"The head in {folder} is for the policy {manifest.get('policy')}, not {policy}.")
-    if manifest.get("fingerprint") != fingerprint(decoder):
+    if manifest.get("fingerprint") != decoder.fingerprint:
         raise ModelError(f"The head in {folder} was trained for another model, {manifest.get('model')}.")
     like = traverse_util.flatten_dict(jax.eval_shape(lambda: initial_params(policy, decoder.config)), sep=".")
     arrays = dict(read_arrays(folder, {name: leaf.shape for name, leaf in like.items()}))

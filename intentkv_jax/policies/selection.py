@@ -32,12 +32,12 @@ class History:
         least, most = AUTO_BUDGET if budget == "auto" else (budget, budget)
         return cls(start, turn.start // page_size, least // page_size, most // page_size)
 
-    def evicted(self, devices: int = 1) -> int:
+    def evicted(self, shards: int = 1) -> int:
         """The mean pages a head that are sure to be gone after this prune point, counting earlier ones.
 
-        With `devices`, that holds on each of them, even on one whose heads take the whole budget.
+        With `shards`, that holds on each of them, even on one whose heads take the whole budget.
         """
-        return max(self.end - self.start - self.most * devices, 0)
+        return max(self.end - self.start - self.most * shards, 0)
 
     def to_drop(self, scores: Float[np.ndarray, " n"], heads: int) -> int:
         """How many of the live candidates go."""
@@ -46,8 +46,7 @@ class History:
 
 
 def select(scores: Float[np.ndarray, " n"], logical: Int[np.ndarray, " n"], drop: int) -> Bool[np.ndarray, " n"]:
-    """Flag the `drop` lowest scores. Among equals the oldest page goes first, and NaN goes before all."""
-    scores = np.where(np.isnan(scores), -np.inf, scores)
+    """Flag the `drop` lowest scores. Among equals the oldest page goes first."""
     threshold = np.partition(scores, drop - 1)[drop - 1]
     dropped = scores < threshold
     tied = np.flatnonzero(scores == threshold)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from intentkv_jax.api.errors import SettingsError
-from intentkv_jax.api.settings import ABLATIONS, POLICIES, Budget, Settings
+from intentkv_jax.api.settings import Budget, Settings
+from intentkv_jax.policies.registry import LEARNED, POLICIES, check_policy
 from intentkv_jax.utils.command import positive
 from intentkv_jax.utils.files import check_outputs
 from intentkv_jax.utils.progress import progress
@@ -80,8 +81,9 @@ def contenders(args: argparse.Namespace) -> tuple[Settings, Contenders]:
         policy, *parts = name.split("-no-")
         if (equals and not head) or "" in parts:
             raise SettingsError(f"A policy is written NAME[-no-PART][=HEAD], not {entry!r}.")
-        defaults = args if policy in ABLATIONS else full
+        defaults = args if policy in LEARNED else full
         settings = replace(full, policy=policy, head=head or defaults.head, ablate=",".join(parts) or defaults.ablate)
+        check_policy(settings)
         if settings.head and not Path(settings.head).expanduser().is_dir():
             raise SettingsError(f"The head {settings.head} is not a folder.")
         if policy != "full":
@@ -89,8 +91,8 @@ def contenders(args: argparse.Namespace) -> tuple[Settings, Contenders]:
             if not budgets:
                 raise SettingsError(f"{policy} needs a count of rows in --budget: auto applies only to intentkv.")
             entries[settings] = [replace(settings, budget=budget).budget for budget in budgets]
-    if (args.head or args.ablate) and not any(settings.policy in ABLATIONS for settings in entries):
-        raise SettingsError(f"--head and --ablate apply only to {' and '.join(ABLATIONS)}, and --policy names neither.")
+    if (args.head or args.ablate) and not any(settings.policy in LEARNED for settings in entries):
+        raise SettingsError(f"--head and --ablate apply only to {' and '.join(LEARNED)}, and --policy names neither.")
     if "auto" in args.budgets and not any("auto" in budgets for budgets in entries.values()):
         raise SettingsError("--budget auto applies only to intentkv, and --policy does not name it.")
     return full, entries

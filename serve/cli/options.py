@@ -5,7 +5,8 @@ import re
 from dataclasses import asdict, fields
 from decimal import Decimal
 
-from intentkv_jax.api.settings import DTYPES, KERNELS, PAGE_SIZES, POLICIES, Budget, Settings
+from intentkv_jax.api.settings import DTYPES, KERNELS, PAGE_SIZES, Budget, Settings
+from intentkv_jax.policies.registry import POLICIES, check_policy
 from intentkv_jax.utils.command import MODEL_HELP
 
 
@@ -51,4 +52,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    settings = Settings(**{field.name: getattr(args, field.name) for field in fields(Settings)})
+    check_policy(settings)
+    return settings

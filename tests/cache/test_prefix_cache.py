@@ -59,7 +59,7 @@ def test_alone_equals_in_a_batch(start, policy):
     together = engine.generate_many(prompts, **ASK)
     for index, (prompt, reply) in enumerate(zip(prompts, together, strict=True)):
         assert_same_reply(reply, engine.generate(prompt, cache_salt=str(index), **ASK))
-    inside(engine, lambda core: assert_pages_add_up(core.scheduler))
+    inside(engine, lambda core: assert_pages_add_up(core.manager))
 
 
 def test_forks_share_their_prefix_and_do_not_disturb_each_other(engine, salt):

@@ -15,7 +15,7 @@ from intentkv_jax.calibration.targets import Examples
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.turns import find_layout
 from intentkv_jax.model import find_model
-from intentkv_jax.policies.retention_head import RetentionHead, fingerprint, initial_params, load_head, save_head
+from intentkv_jax.policies.retention_head import RetentionHead, initial_params, load_head, save_head
 from pallas_kernels import Backend
 from tests.engine.oracle import attention, layer_inputs, masked_pass
 from tests.engine.support import session
@@ -48,7 +48,7 @@ def test_the_observer_sees_what_transformers_computes(tiny, page_size):
 
 def test_a_stored_head_loads_only_for_its_own_model_policy_and_version(tiny, tmp_path):
     decoder = load(tiny)
-    head = RetentionHead("paper", "tiny", fingerprint(decoder), initial_params("paper", decoder.config))
+    head = RetentionHead("paper", "tiny", decoder.fingerprint, initial_params("paper", decoder.config))
     save_head(head, tmp_path)
     assert_same_weights(load_head(tmp_path, "paper", load(tiny, "bfloat16")).params, head.params)
     with pytest.raises(ModelError, match="another model, tiny"):

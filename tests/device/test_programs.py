@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
+from benchmarks.random_weights import random_decoder
 from benchmarks.shapes import QWEN3_8B, QWEN25_14B
+from intentkv_jax.api.stats import Stats
 from intentkv_jax.cache.limits import Limits
-from intentkv_jax.engine.core import EngineCore
-from intentkv_jax.model import Decoder, ModelConfig, TensorSplit
+from intentkv_jax.device.executor import Executor
+from intentkv_jax.model import ModelConfig, TensorSplit
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
 from tests.engine.support import inside, session
@@ -73,7 +75,7 @@ def test_no_program_copies_the_pool(start, dtype):
 def test_the_step_lowers_at_a_real_shape(backend, shape, devices):
     if jax.local_device_count() < devices:
         pytest.skip(f"needs {devices} devices")
-    cores, config = [], ModelConfig.from_dict(shape, yarn_factor=4)
+    config = ModelConfig.from_dict(shape, yarn_factor=4)
     limits = Limits(
         placement=TensorSplit.over(config, devices).placement,
         page_size=16,
@@ -85,13 +87,9 @@ def test_the_step_lowers_at_a_real_shape(backend, shape, devices):
         mixed_step=256,
     )
     policy = IntentKV(RetentionHead("intentkv", "", "", initial_params("intentkv", config)))
-
-    def build():
-        decoder = Decoder.random(config, jnp.bfloat16, devices=devices)
-        cores.append(EngineCore(decoder, 151669, policy, limits, backend))
-
-    jax.eval_shape(build)
+    decoder = jax.eval_shape(lambda: random_decoder(config, jnp.bfloat16, devices=devices))
+    programs = Executor(decoder, 151669, policy, limits, backend, Stats()).programs
     platform, call = {"gpu": ("cuda", "mosaic_gpu"), "tpu": ("tpu", "tpu_custom_call")}[backend.platform]
-    for key in cores[0].programs._sources:
-        text = cores[0].programs.trace(key).lower(lowering_platforms=(platform,)).as_text()
+    for key in programs:
+        text = programs.trace(key).lower(lowering_platforms=(platform,)).as_text()
         assert (call in text) == (key == "copy" or key[0] in ("forward", "score")), key

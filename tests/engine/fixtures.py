@@ -1,17 +1,30 @@
 import uuid
+from functools import cache
 
 import pytest
 
 from intentkv_jax import Engine
 from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.policies.paper import Paper
-from tests.engine.support import SMALL, Seeded, head_of
+from tests.engine.support import SMALL, Seeded, dense, head_of
+from tests.families import write_family
 from tests.tiny import write_tiny_model
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """Gives the folder of a family's tiny model, which is written once."""
+    return cache(lambda kind: write_family(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def hybrid(family):
+    return family("qwen3_5_text")
 
 
 @pytest.fixture
@@ -56,7 +69,7 @@ def pruned(monkeypatch):
 
     def watch(self, request, scores):
         count = prune(self, request, scores)
-        maps[request.seat.position] = request.seat.slots.dense()
+        maps[request.allocation.position] = dense(request.allocation.slots)
         return count
 
     monkeypatch.setattr(KVCacheManager, "prune", watch)

@@ -18,7 +18,7 @@ def masked_pass(folder, tokens, maps=None, page_size=16, states=None):
         kv_heads, count = k.shape[1], len(tokens)
         seen = torch.ones(kv_heads, count, count, dtype=torch.bool).tril()
         for position, pages in (maps or {}).items():
-            rows = np.repeat(pages.reshape(-1, kv_heads, pages.shape[1])[module.layer_idx] != 0, page_size, axis=1)
+            rows = np.repeat(pages.reshape(-1, kv_heads, pages.shape[1])[len(keys) - 1] != 0, page_size, axis=1)
             seen[:, position:, :position] &= torch.tensor(rows[:, None, :position])
         k, v, seen = (x.repeat_interleave(q.shape[1] // kv_heads, dim=0) for x in (k[0], v[0], seen))
         weights = (q[0] @ k.mT * scaling).masked_fill(~seen, -torch.inf).softmax(-1)
@@ -29,7 +29,8 @@ def masked_pass(folder, tokens, maps=None, page_size=16, states=None):
     with torch.no_grad():
         output = model(torch.tensor(list(map(int, tokens)))[None], output_hidden_states=True)
     if states is not None:
-        states += output.hidden_states[:-1]
+        kinds = getattr(model.config, "layer_types", None) or ["full_attention"] * len(keys)
+        states += [x for x, kind in zip(output.hidden_states, kinds, strict=False) if kind == "full_attention"]
     logprobs = output.logits[0].log_softmax(-1)
     return logprobs.numpy(), torch.stack(queries).numpy(), torch.stack(keys).numpy()
 

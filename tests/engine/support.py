@@ -57,7 +57,7 @@ def prompts_of(messages):
 
 def inside(engine, look):
     """Run `look(core)` between two steps."""
-    return engine._worker.call(look)
+    return engine._thread.call(look)
 
 
 def assert_same_reply(first, second, atol=2e-4):
@@ -66,20 +66,37 @@ def assert_same_reply(first, second, atol=2e-4):
     np.testing.assert_allclose(got, want, atol=atol)
 
 
-def assert_pages_add_up(scheduler):
-    """Every page is free or held, never both, lies on its head's device, and is counted once for each holder."""
-    allocator, cache = scheduler.sessions.allocator, scheduler.sessions.cache
-    limits = scheduler._limits
-    stride = limits.pool_pages // limits.devices + 1
-    arrays = [array for holder in (*scheduler.running.values(), *cache.snapshots()) for array in holder.slots.arrays]
+def heads_of(slots):
+    """The head of each entry of history."""
+    return np.repeat(np.arange(len(slots.counts)), slots.counts)
+
+
+def dense(slots):
+    """A whole slot map, with the sentinel written out."""
+    history = np.zeros((len(slots.counts), slots.tail_start - len(slots.lead)), np.int32)
+    history[heads_of(slots), slots.logical - len(slots.lead)] = slots.physical
+    return np.column_stack([*slots.lead, history, *slots.tail])
+
+
+def snapshots(manager):
+    return [snapshot for group in manager._prefixes._by_order for snapshot in group]
+
+
+def assert_pages_add_up(manager):
+    """Every page is free or held, never both, lies in its head's shard, and is counted once for each holder."""
+    allocator, limits, running = manager._allocator, manager._limits, manager._allocations.values()
+    stride = limits.pool_pages // limits.shards + 1
+    arrays = [array for holder in (*running, *snapshots(manager)) for array in (*holder.slots.arrays, holder.state)]
+    arrays = [array for array in arrays if array is not None]
     assert allocator._holders == Counter(map(id, arrays))
     distinct = {id(array): array for array in arrays}.values()
-    counts = np.bincount(np.concatenate([np.zeros(0, int), *distinct]), minlength=limits.devices * stride)
+    counts = np.bincount(np.concatenate([np.zeros(0, int), *distinct]), minlength=limits.shards * stride)
     np.testing.assert_array_equal(allocator._sharers, np.maximum(counts - 1, 0))
     held = counts > 0
-    for seat in scheduler.running.values():
-        for device, pages in enumerate(seat.slots.dense()[limits.placement]):
-            assert (pages[pages != 0] // stride == device).all()
+    for allocation in running:
+        for shard, pages in enumerate(dense(allocation.slots)[limits.placement]):
+            assert (pages[pages != 0] // stride == shard).all()
     assert not held[::stride].any()
     held[::stride] = True
-    np.testing.assert_array_equal(np.sort(allocator.free_pages()), np.flatnonzero(~held))
+    free = np.concatenate([stack[:count] for stack, count in zip(allocator._stacks, allocator._free, strict=True)])
+    np.testing.assert_array_equal(np.sort(free), np.flatnonzero(~held))

@@ -9,7 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from intentkv_jax import Engine, EngineStoppedError, Request, RequestError, SettingsError
-from intentkv_jax.device.forward import Entry
+from intentkv_jax.device.batch import Entry
 from intentkv_jax.device.model_runner import ModelRunner
 from intentkv_jax.model import convert
 from tests.engine.support import SMALL, assert_pages_add_up, assert_same_reply, inside, session
@@ -71,7 +71,7 @@ def test_a_dropped_stream_stops_and_leaves_its_session_whole(start):
     assert engine.stats().computed_tokens < following.usage.prompt_tokens + 500
     assert following.usage.cached_tokens >= len(engine.encode(session(4)))
     assert_same_reply(following, engine.generate(session(5), cache_salt="cold", **ASK))
-    inside(engine, lambda core: assert_pages_add_up(core.scheduler))
+    inside(engine, lambda core: assert_pages_add_up(core.manager))
 
 
 def test_a_cancelled_task_stops_its_request(engine):
@@ -93,7 +93,7 @@ def test_a_full_pool_refuses_the_impossible_and_finishes_the_rest(start, engine)
     for prompt, reply in zip(prompts, small.generate_many(prompts, **ask), strict=True):
         assert_same_reply(reply, engine.generate(prompt, **ask))
     assert small.stats().preemptions > 0
-    inside(small, lambda core: assert_pages_add_up(core.scheduler))
+    inside(small, lambda core: assert_pages_add_up(core.manager))
 
 
 def test_max_tokens_is_cut_to_the_room_left(start):

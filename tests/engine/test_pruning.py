@@ -7,7 +7,7 @@ import pytest
 from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.policies.intentkv import IntentKV
 from tests.engine.oracle import assert_matches, masked_pass, paper_rule
-from tests.engine.support import Seeded, assert_same_reply, head_of, inside, prompts_of, session
+from tests.engine.support import Seeded, assert_same_reply, dense, head_of, inside, prompts_of, session
 from tests.kernels.backends import KERNELS
 from tests.tiny import write_tiny_model
 
@@ -70,8 +70,8 @@ def test_survivors_keep_their_slots_and_bytes(start, monkeypatch):
     runner = inside(engine, lambda core: core.runner)
 
     def watch(self, request, scores):
-        full = request.seat.position // 16
-        seen.append((request.seat.slots.dense()[:, :full], np.array(runner.cache.pool)))
+        full = request.allocation.position // 16
+        seen.append((dense(request.allocation.slots)[:, :full], np.array(runner.cache.pool)))
         return prune(self, request, scores)
 
     monkeypatch.setattr(KVCacheManager, "prune", watch)

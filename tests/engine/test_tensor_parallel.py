@@ -17,7 +17,6 @@ from intentkv_jax.model import TensorSplit, load_decoder, read_config
 from intentkv_jax.policies import Policy
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
-from intentkv_jax.policies.retention_head import fingerprint
 from pallas_kernels import Backend
 from tests.engine.oracle import assert_matches
 from tests.engine.support import Seeded, assert_pages_add_up, assert_same_reply, head_of, inside, prompts_of, session
@@ -81,7 +80,7 @@ def test_kept_pages_and_replies_do_not_depend_on_the_devices(start, wide, pruned
         many = converse(engine, pruned, messages, **sampled)
         assert_same_conversation(one, many)
         assert_matches(wide, engine.encode(messages), many[0][-3], many[1])
-        inside(engine, lambda core: assert_pages_add_up(core.scheduler))
+        inside(engine, lambda core: assert_pages_add_up(core.manager))
         for key, program in inside(engine, lambda core: dict(core.programs._compiled)).items():
             assert program.memory_analysis().temp_size_in_bytes < engine.settings.kv_memory / 2, key
 
@@ -118,11 +117,11 @@ def test_the_kernels_run_on_each_device(tmp_path, pruned):
 
 def test_each_device_has_its_share_of_the_weights_and_the_model_is_still_known(wide):
     one, two = (load_decoder(wide, read_config(wide), "float32", devices) for devices in (1, 2))
-    assert fingerprint(two) == fingerprint(one)
+    assert two.fingerprint == one.fingerprint
     shuffled = two.with_heads_as(replace(two.split, order=((7, 0, 2, 5, 1, 3, 4, 6), (3, 2, 1, 0, 7, 6, 5, 4))))
     for weight in jax.tree.leaves(shuffled):
         assert weight.ndim == 1 or [2 * shard.data.size for shard in weight.addressable_shards] == [weight.size] * 2
-    assert fingerprint(shuffled) == fingerprint(one)
+    assert shuffled.fingerprint == one.fingerprint
 
     # What the first-start fit learns from.
     chat = Chat.from_folder(wide)
@@ -148,7 +147,7 @@ def test_a_model_with_no_chat_template_starts(start, tmp_path):
 
 
 def test_balancing_keeps_each_layers_heads(wide):
-    split = TensorSplit.over(replace(read_config(wide), num_layers=36), 4)
+    split = TensorSplit.over(replace(read_config(wide), blocks=read_config(wide).blocks * 18), 4)
     load = np.random.default_rng(0).lognormal(size=36 * 8)
     better = balanced(split, load)
     assert waste(better, load) < 0.01 < waste(split, load)
@@ -157,7 +156,7 @@ def test_balancing_keeps_each_layers_heads(wide):
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(3, "it can be 1, 2, 4, 8, not 3"), (16, "not 16"), (0, "positive integer")]
+    ("size", "message"), [(3, "it can be 1, 2, 4, 8, 16, 24, 32, 48, not 3"), (64, "not 64"), (0, "positive integer")]
 )
 def test_a_size_that_cannot_work_is_refused(start, wide, size, message):
     with pytest.raises(SettingsError, match=message):

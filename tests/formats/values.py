@@ -1,6 +1,7 @@
 """What the samples mean: the same figures are stored when they are written, and compared ever after."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from intentkv_jax.calibration.fit import PerHeadRecipe
@@ -25,13 +26,14 @@ def values(folder):
     decoder = load(folder / "model")
     config = decoder.config
     ours, papers = (load_head(folder / f"head-{policy}", policy, decoder).params for policy in ("intentkv", "paper"))
-    heads = np.arange(config.num_layers * config.num_kv_heads)
+    heads = np.arange(config.attention_layers * config.num_kv_heads)
     keys, inputs = wave(4, config.head_dim), wave(3, config.head_dim)[::-1]
     features = paper.Features(keys, wave(config.head_dim), wave(4), inputs, np.ones(3, bool))
+    layer_inputs = jnp.asarray(wave(2, config.attention_layers, config.hidden_size))
     examples = Stored(Examples, sorted(folder.glob("run/unfinished/session-*.npz")))
     return {
         "logits": logits(decoder, np.arange(65, 77))[-1, :8],
-        "intentkv residual": jax.jit(intentkv.residual)(ours, wave(2, config.num_layers, config.hidden_size)),
+        "intentkv residual": intentkv.residual(ours, intentkv.products(ours, layer_inputs)),
         "intentkv terms": sum(jax.jit(intentkv.terms)(ours, heads, np.float32(0.01), np.int32(100)).values()),
         "paper residual": jax.jit(paper.Residual().apply)({"params": papers}, features) - features.rule,
         "loss on the run's examples": PerHeadRecipe().validate(ours, examples),

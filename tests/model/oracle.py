@@ -1,6 +1,7 @@
 """The same logits two ways: from the decoder with dense attention, and from transformers."""
 
 import json
+from dataclasses import dataclass
 
 import jax
 import numpy as np
@@ -8,19 +9,27 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from intentkv_jax.model import load_decoder, read_config
+from pallas_kernels import Backend
 
 TOKENS = np.random.default_rng(0).integers(0, 256, 48)
 
 
-def dense_attention(q, k, v):
-    q, k, v = (x.astype("float32") for x in (q, k, v))
-    with jax.default_matmul_precision("highest"):
-        return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+@dataclass
+class DenseContext:
+    """One whole sequence, with no cache."""
+
+    rotation: tuple
+    real: jax.Array
+    backend = Backend()
+
+    def attend(self, q, k, v):
+        with jax.default_matmul_precision("highest"):
+            return jax.nn.dot_product_attention(*(x.astype("float32") for x in (q, k, v)), is_causal=True)
 
 
 @jax.jit
 def run_layer(layer, x, rotation):
-    return layer.after_attention(x, dense_attention(*layer.before_attention(x, rotation)))
+    return layer(x, DenseContext(rotation, np.ones(len(x), bool)))
 
 
 def forward(decoder, tokens, positions):

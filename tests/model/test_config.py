@@ -4,7 +4,6 @@ import pytest
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import ModelConfig, read_config, read_generation_config
-from intentkv_jax.model.decoder import weight_shapes
 from tests.tiny import tiny_config
 
 
@@ -30,6 +29,11 @@ from tests.tiny import tiny_config
         ({"vocab_size": 2.5}, "vocab_size"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
         ({"head_dim": 15}, "even head_dim"),
+        ({"dual_chunk_attention_config": {"chunk_size": 1024, "local_size": 64}}, "dual_chunk_attention_config"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"is_causal": False}, "is_causal"),
+        ({"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ({"num_hidden_layers": 10**9}, "at most"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(fields, cause):
@@ -37,9 +41,17 @@ def test_what_cannot_run_is_refused_by_name(fields, cause):
         ModelConfig.from_dict(tiny_config(**fields))
 
 
-def test_a_mixture_of_experts_is_refused(data):
-    with pytest.raises(ModelError, match=r"Qwen3MoeForCausalLM.*mixture of experts"):
-        read_config(data / "qwen" / "Qwen3-30B-A3B")
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B-FP8", "Qwen3-32B-FP8"])
+def test_fp8_weights_are_refused(data, name):
+    with pytest.raises(ModelError, match="fp8"):
+        read_config(data / "qwen" / name)
+
+
+@pytest.mark.parametrize("kind", ["llama3", "linear"])
+def test_yarn_does_not_replace_a_scaling_of_another_kind(kind):
+    scaling = {"rope_type": kind, "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    with pytest.raises(ModelError, match=f"yarn_factor.*{kind}"):
+        ModelConfig.from_dict(tiny_config("llama", rope_scaling=scaling), yarn_factor=4)
 
 
 def test_a_window_that_no_layer_uses_changes_nothing():
@@ -57,7 +69,7 @@ def test_a_window_that_no_layer_uses_changes_nothing():
 )
 def test_head_size_is_read_and_only_otherwise_derived(data, name, head_dim, qkv):
     config = read_config(data / "qwen" / name)
-    assert (config.head_dim, weight_shapes(config)["layers.0.qkv.weight"]) == (head_dim, qkv)
+    assert (config.head_dim, config.weights["layers.0.qkv.weight"].shape) == (head_dim, qkv)
 
 
 @pytest.mark.parametrize(("text", "cause"), [(None, "has no"), ("{", "not JSON"), ("[]", "JSON object")])

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from intentkv_jax.model import Decoder, ModelConfig, find_model, read_config
+from benchmarks.random_weights import random_decoder
+from intentkv_jax.model import ModelConfig, find_model, read_config
 from tests.model.oracle import TOKENS, assert_same_weights, forward, load, logits, reference_logits
 from tests.tiny import tiny_config, write_tiny_model
 
@@ -46,7 +47,7 @@ def test_half_precision_stays_close_and_gives_float32_logits(tmp_path, dtype):
 
 def test_random_weights_follow_the_seed_and_keep_logits_near_unit_size():
     config = ModelConfig.from_dict(tiny_config("qwen2"))
-    first, again, other = (Decoder.random(config, "float32", seed) for seed in (0, 0, 1))
+    first, again, other = (random_decoder(config, "float32", seed) for seed in (0, 0, 1))
     assert_same_weights(first, again)
     assert np.abs(logits(first) - logits(other)).mean() > 0.5
     assert 0.5 < logits(first).std() < 2
@@ -54,12 +55,12 @@ def test_random_weights_follow_the_seed_and_keep_logits_near_unit_size():
 
 def test_qwen3_8b_has_its_published_size_without_any_weights(data):
     config = read_config(data / "qwen" / "Qwen3-8B")
-    decoder = jax.eval_shape(lambda: Decoder.random(config, jnp.bfloat16, 0))
+    decoder = jax.eval_shape(lambda: random_decoder(config, jnp.bfloat16, 0))
     assert sum(leaf.size for leaf in jax.tree.leaves(decoder)) == 8_190_735_360
 
 
 def test_a_gpu_program_has_full_precision_and_one_rotation():
-    decoder = jax.eval_shape(lambda: Decoder.random(ModelConfig.from_dict(tiny_config()), "float32", 0))
+    decoder = jax.eval_shape(lambda: random_decoder(ModelConfig.from_dict(tiny_config()), "float32", 0))
     text = jax.jit(forward).trace(decoder, TOKENS, TOKENS).lower(lowering_platforms=("cuda",)).as_text()
     products = [line for line in text.splitlines() if "dot_general" in line]
     assert products
@@ -70,7 +71,7 @@ def test_a_gpu_program_has_full_precision_and_one_rotation():
 @pytest.mark.parametrize("tokens", [1, 8])
 def test_a_tied_embedding_is_stored_once_and_never_copied(tokens):
     config = ModelConfig.from_dict(tiny_config(tie_word_embeddings=True, vocab_size=20_000))
-    decoder = jax.eval_shape(lambda: Decoder.random(config, "float32", 0))
+    decoder = jax.eval_shape(lambda: random_decoder(config, "float32", 0))
     assert [leaf.shape for leaf in jax.tree.leaves(decoder)].count((20_000, 64)) == 1
     program = jax.jit(forward).lower(decoder, TOKENS[:tokens], TOKENS[:tokens]).compile()
     if jax.default_backend() == "cpu":  # An accelerator adds its own workspace.

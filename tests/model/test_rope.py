@@ -5,7 +5,8 @@ import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from intentkv_jax.model import Decoder, ModelConfig, read_config
+from benchmarks.random_weights import random_decoder
+from intentkv_jax.model import ModelConfig, read_config
 from tests.tiny import tiny_config
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
@@ -80,7 +81,7 @@ def test_a_bfloat16_model_rotates_by_float32_angles():
     def first_keys(positions):
         return decoder.layers[0].before_attention(*decoder.embed(jnp.zeros_like(positions), positions))[1]
 
-    decoder = Decoder.random(config_with(), jnp.bfloat16, 0)
+    decoder = random_decoder(config_with(), jnp.bfloat16, 0)
     positions = np.array([0, 4000, 4001, 32_767, 131_071])
     keys = jax.jit(first_keys)(positions)
     pairs = np.asarray(keys[..., :8], np.float64) + 1j * np.asarray(keys[..., 8:], np.float64)

@@ -7,10 +7,11 @@ from safetensors.numpy import load_file, save_file
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import read_config
-from intentkv_jax.model.weights import EMBEDDING, HEAD, tensor_sources
+from intentkv_jax.model.weights import tensor_sources
 from tests.model.oracle import assert_same_weights, edit_json, load, logits, reference_logits
 from tests.tiny import write_shards, write_tiny_model
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 KEYS = "model.layers.1.self_attn.k_proj.weight"
 
 
@@ -24,7 +25,7 @@ def edit_tensors(folder, changes):
 @pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen3-4B-Instruct-2507", "Qwen2.5-14B-Instruct"])
 def test_every_qwen_tensor_maps(data, name):
     index = json.loads((data / "qwen" / name / "model.safetensors.index.json").read_text())
-    sources = tensor_sources(read_config(data / "qwen" / name))
+    sources = tensor_sources(read_config(data / "qwen" / name), index["weight_map"])
     tensors = [item for parts in sources.values() for item in parts.items()]
     assert sorted(name for name, _ in tensors) == sorted(index["weight_map"])
     size = sum(2 * math.prod(shape) for _, shape in tensors)

@@ -13,7 +13,7 @@ from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
 from tests.engine.oracle import attention, layer_inputs, masked_pass
-from tests.engine.support import head_of, session
+from tests.engine.support import head_of, heads_of, session
 
 BUDGET, HEADS = 128, 4
 
@@ -25,7 +25,7 @@ class Run:
         self.scores, prune = {}, KVCacheManager.prune
 
         def watch(sessions, request, scores):
-            self.scores[request.seat.position] = request.slots.heads(), request.slots.logical, scores
+            self.scores[request.allocation.position] = heads_of(request.slots), request.slots.logical, scores
             return prune(sessions, request, scores)
 
         monkeypatch.setattr(KVCacheManager, "prune", watch)

@@ -1,17 +1,16 @@
-"""The scheduler against a pretend device, whose pool holds for each row a hash of the tokens up to it."""
+"""The scheduler against a pretend device, whose pool holds for each row and state a hash of the tokens so far."""
 
 import numpy as np
 import pytest
 
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.api.stats import Stats
-from intentkv_jax.cache import prefix
-from intentkv_jax.cache.limits import Limits
-from intentkv_jax.cache.sequence import Sequence
+from intentkv_jax.cache import KVCacheManager, Limits, Sequence, prefix
+from intentkv_jax.cache.updates import ColumnCopy
 from intentkv_jax.chat.turns import Markers, find_layout
 from intentkv_jax.policies.statistics import QueryMemory
-from intentkv_jax.scheduling.scheduler import PATIENCE, Scheduler
-from tests.engine.support import assert_pages_add_up
+from intentkv_jax.scheduling.scheduler import MAX_IDLE_ADMISSION_STEPS, Scheduler
+from tests.engine.support import assert_pages_add_up, dense, heads_of, snapshots
 
 HEADS, START = 4, 100
 MARKERS = Markers(system=(START, 101), assistant=(START, 102), tool=(START, 103))
@@ -25,21 +24,23 @@ def signatures(tokens):
 class Simulation:
     """Runs one step ahead of its records, as the engine does."""
 
-    def __init__(self, columns, page_size=4, seed=0, seats=4, devices=1):
+    def __init__(self, columns, page_size=4, seed=0, sequences=4, devices=1, state_columns=0):
         self.limits = Limits(
             placement=np.array([2, 0, 3, 1]).reshape(devices, -1),
             page_size=page_size,
             page_bytes=1,
             pool_pages=columns * HEADS,
             max_model_len=4000,
-            max_sequences=seats,
+            max_sequences=sequences,
             step_sizes=(16, 32),
             mixed_step=16,
+            state_columns=state_columns,
         )
         self.stats, self.rng = Stats(), np.random.default_rng(seed)
-        self.scheduler = Scheduler(self.limits, self.stats)
+        self.manager, self.states = KVCacheManager(self.limits), {}
+        self.scheduler = Scheduler(self.manager, self.limits, self.stats)
         self.pool = np.zeros((columns * HEADS + devices, page_size), int)
-        self.table = np.zeros((seats, HEADS, self.limits.table_width), int)
+        self.table = np.zeros((sequences, HEADS, self.limits.table_width), int)
         self.favour = 0.3
         self.live, self.finished, self.chunks, self.prunes = [], [], [], []
 
@@ -69,27 +70,32 @@ class Simulation:
     def step(self):
         step = self.scheduler.plan()
         assert sum(chunk.end - chunk.start for chunk in step.chunks) <= 32
-        for source, target in step.copies:
-            self.pool[target] = self.pool[source]
-        for seat, slots in step.installs:
-            for head, pages in enumerate(slots.dense()):
-                self.table[seat, head, : np.count_nonzero(pages)] = pages[pages != 0]
-        for seat, slots, columns in step.growth:
+        for copy in step.updates.copies:
+            self.pool[copy.target] = 0 if copy.source is None else self.pool[copy.source]
+            if not isinstance(copy, ColumnCopy):
+                self.states[copy.row] = copy.target
+        for row, slots in step.updates.installs:
+            for head, pages in enumerate(dense(slots)):
+                self.table[row, head, : np.count_nonzero(pages)] = pages[pages != 0]
+        for row, slots, columns in step.updates.growth:
             for index, pages in enumerate(columns):
-                self.table[seat, np.arange(HEADS), slots.lengths() + index], self.pool[pages] = pages, 0
+                self.table[row, np.arange(HEADS), slots.lengths() + index], self.pool[pages] = pages, 0
         for chunk in step.chunks:
             self.run(chunk)
         self.record()
-        self.chunks = [chunk for chunk in step.chunks if chunk.seat.active]
-        assert_pages_add_up(self.scheduler)
+        self.chunks = [chunk for chunk in step.chunks if chunk.allocation.active]
+        assert_pages_add_up(self.manager)
 
     def run(self, chunk):
         """Write the chunk's rows, then check that every row it can see belongs to its own prefix."""
-        seat, size = chunk.seat, self.limits.page_size
-        want = signatures([*seat.sequence.tokens, seat.sequence.length % 3][: chunk.end])
-        for head, pages in enumerate(seat.slots.dense()):
+        allocation, size = chunk.allocation, self.limits.page_size
+        want = signatures([*allocation.sequence.tokens, allocation.sequence.length % 3][: chunk.end])
+        if self.limits.state_columns:
+            assert (self.pool[self.states[allocation.row]] == (want[chunk.start - 1] if chunk.start else 0)).all()
+            self.pool[self.states[allocation.row]] = want[-1]
+        for head, pages in enumerate(dense(allocation.slots)):
             logical = np.flatnonzero(pages)
-            listed = self.table[seat.index, head, : len(logical)]
+            listed = self.table[allocation.row, head, : len(logical)]
             position = logical[:, None] * size + np.arange(size)
             rows = self.pool[listed]
             new = (position >= chunk.start) & (position < chunk.end)
@@ -98,27 +104,26 @@ class Simulation:
             np.testing.assert_array_equal(rows[position < chunk.end], want[position[position < chunk.end]])
 
     def record(self):
-        sessions, prunes, self.prunes = self.scheduler.sessions, self.prunes, []
+        prunes, self.prunes = self.prunes, []
         for prune in prunes:
-            if prune.seat.active:
-                heads = prune.slots.heads()
-                sessions.prune(prune, self.rng.random(len(heads)) + self.favour * (heads == 0))
-        for seat, _, end, input_start, samples in self.chunks:
-            sequence = seat.sequence
+            if prune.allocation.active:
+                heads = heads_of(prune.slots)
+                self.manager.prune(prune, self.rng.random(len(heads)) + self.favour * (heads == 0))
+        for allocation, _, end, input_start, samples in self.chunks:
+            sequence = allocation.sequence
             if samples and sequence in self.live:
                 sequence.append(sequence.length % 3)
                 if sequence.length == sequence.max_length:
                     self.end(sequence)
-            if not seat.active:
+            if not (allocation.active and (end <= sequence.prompt_length or allocation.stops)):
                 continue
-            if input_start < end:
-                seat.tally = seat.tally.add(end, np.full(1, float(end - input_start)))
-            if (boundary := seat.next_boundary) and end == boundary.position:
-                if boundary.turn:
-                    assert seat.tally.sums[-1][1] == boundary.turn.end - boundary.turn.start
-                self.prunes += filter(None, [sessions.arrive(seat)])
-            elif end == sequence.prompt_length:
-                sessions.end_prefill(seat)
+            boundary, chunk_sum = allocation.next_boundary, np.full(1, float(end - input_start))
+            if boundary and boundary.turn and end == boundary.position:
+                total = allocation.statistic_state.add(end, chunk_sum).sums[-1][1]
+                assert total == boundary.turn.end - boundary.turn.start
+            self.prunes += filter(
+                None, [self.manager.record(allocation, end, chunk_sum if input_start < end else None)]
+            )
 
     def drain(self):
         for _ in range(20_000):
@@ -131,7 +136,8 @@ class Simulation:
 @pytest.mark.parametrize("seed", range(8))
 def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(seed):
     page_size = (4, 16, 1, 8)[seed % 4]
-    simulation = Simulation(720 // page_size, page_size, seed, devices=(1, 2, 4)[seed % 3])
+    state = 64 // page_size * (seed >= 4)
+    simulation = Simulation(720 // page_size + 4 * state, page_size, seed, 4, (1, 2, 4)[seed % 3], state)
     rng = simulation.rng
     for _ in range(2000):
         if len(simulation.live) < 6 and rng.random() < 0.2:
@@ -151,7 +157,7 @@ def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(s
     simulation.drain()
     assert simulation.stats.preemptions
     assert any(sequence.cached_tokens and sequence.boundaries[-1].history.evicted for sequence in simulation.finished)
-    assert simulation.scheduler.sessions.cache.reclaim(simulation.limits.pool_columns)
+    assert simulation.manager._prefixes.reclaim(simulation.limits.pool_columns)
 
 
 def test_whatever_is_accepted_finishes_even_if_one_device_gets_the_whole_budget():
@@ -164,7 +170,7 @@ def test_whatever_is_accepted_finishes_even_if_one_device_gets_the_whole_budget(
     last = simulation.ask(history, 20, None)
     simulation.drain()
     assert last.length == last.max_length > last.prompt_length + 20
-    assert simulation.scheduler.sessions.allocator.free_columns <= 1 < simulation.scheduler.sessions.allocator.free / 4
+    assert simulation.manager._allocator.free_columns <= 1 < simulation.manager.free_pages / 4
     with pytest.raises(RequestError, match="at its peak"):
         simulation.ask(history, 70, 1)
 
@@ -182,16 +188,17 @@ def run_agents(simulation, agents, turns):
     return later
 
 
-def test_more_agents_than_the_pool_holds_still_hit_the_cache():
-    later = run_agents(Simulation(150, seats=16), agents=12, turns=8)
+@pytest.mark.parametrize(("columns", "state_columns"), [(150, 0), (300, 20)])
+def test_more_agents_than_the_pool_holds_still_hit_the_cache(columns, state_columns):
+    later = run_agents(Simulation(columns, sequences=16, state_columns=state_columns), agents=12, turns=8)
     assert np.mean([turn.prompt_length - turn.cached_tokens <= 45 for turn in later]) > 0.9
 
 
 def test_a_new_request_does_not_starve_behind_cached_sessions():
-    simulation = Simulation(2000, seats=1)
+    simulation = Simulation(2000, sequences=1)
     turn = simulation.ask(SYSTEM, 4, 30)
     newcomer = simulation.ask([], 4, 1)
-    for _ in range(PATIENCE + 100):
+    for _ in range(MAX_IDLE_ADMISSION_STEPS + 100):
         simulation.step()
         if turn not in simulation.live:
             turn = simulation.ask(turn.tokens, 4, 30)
@@ -203,5 +210,5 @@ def test_snapshots_are_capped_in_host_memory(monkeypatch):
     monkeypatch.setattr(prefix, "HOST_BYTES", 20_000)
     simulation = Simulation(2000)
     later = run_agents(simulation, agents=2, turns=20)
-    assert sum(snapshot.host_bytes for snapshot in simulation.scheduler.sessions.cache.snapshots()) <= 20_000
+    assert sum(snapshot.host_bytes for snapshot in snapshots(simulation.manager)) <= 20_000
     assert all(turn.prompt_length - turn.cached_tokens <= 45 for turn in later)

@@ -14,12 +14,11 @@ from intentkv_jax.calibration.fit import PerHeadRecipe, Recipe
 from intentkv_jax.calibration.observer import Observer
 from intentkv_jax.calibration.targets import ROWS, Examples, make_examples
 from intentkv_jax.chat import Chat
-from intentkv_jax.device import sizing
+from intentkv_jax.device import platform, sizing
 from intentkv_jax.device.programs import enable_compile_cache
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config
-from intentkv_jax.policies.retention_head import HEAD, RetentionHead, fingerprint, initial_params
+from intentkv_jax.policies.retention_head import HEAD, RetentionHead, initial_params
 from intentkv_jax.utils.progress import progress
-from pallas_kernels import Backend
 from train.recipes.paper import PaperRecipe, Turns, make_turns
 from train.recipes.replicas import spread
 from train.recipes.workspace import Stored, TrainingError, Workspace, check_output
@@ -49,19 +48,21 @@ def train(model: str, data: list[Path], out: Path, options: Options, device_coun
     check_output(out, data)
     # Reading everything first finds a bad trace before any time is spent.
     count = sum(1 for _ in _sessions(data, options))
-    sizing.claim_gpu_memory()
+    platform.initialise()
     devices = _devices(device_count)
     folder = find_model(model)
     config, chat = read_config(folder), Chat.from_folder(folder)
     enable_compile_cache()
     decoder = load_decoder(folder, config, sizing.choose_dtype(options.dtype))
     is_paper, length = options.policy == "paper", min(options.max_tokens, config.context_length)
+    page_size = 1 if is_paper else 16
+    backend = platform.choose_backend("auto", config, decoder.dtype, page_size, 1)
 
-    row_bytes = 2 * config.num_layers * config.hidden_size
+    row_bytes = 2 * config.attention_layers * config.hidden_size
     rows = min(max(EXAMPLE_BYTES // row_bytes // max(count, 1), FEWEST_ROWS), ROWS)
 
     def start(replica: Decoder) -> Observer:
-        return Observer(replica, length, Backend.choose(), page_size=1 if is_paper else 16)
+        return Observer(replica, length, backend, page_size)
 
     def make(observer: Observer, session: Rendered) -> Any:
         if is_paper:
@@ -82,7 +83,7 @@ def train(model: str, data: list[Path], out: Path, options: Options, device_coun
             spread(decoder, devices, jobs, start, run)
         return workspace.examples(count)
 
-    identity = fingerprint(decoder)
+    identity = decoder.fingerprint
     with Workspace.open(out, {"model": identity, "data": _digest(data), **asdict(options)}) as workspace:
         if not HEAD.holds(out):  # A run may have been killed while it tidied up.
             if not (paths := gather(workspace)):

@@ -14,7 +14,8 @@ type Params = dict[str, Array]
 
 
 def initial_params(config: ModelConfig, seed: int) -> Params:
-    layers, hidden, heads = config.num_layers, config.hidden_size, config.num_layers * config.num_kv_heads
+    layers, hidden = config.attention_layers, config.hidden_size
+    heads = layers * config.num_kv_heads
     return {
         "linear": jnp.zeros((layers, hidden, config.num_kv_heads)),
         "trunk": jax.random.normal(jax.random.key(seed), (layers * hidden, WIDTH)),
@@ -32,20 +33,26 @@ def normalise(inputs: Float[Array, "*rows hidden"]) -> Float[Array, "*rows hidde
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + 1e-6)).astype(inputs.dtype)
 
 
-def residual(params: Params, inputs: Float[Array, "rows layers hidden"]) -> Float[Array, "rows heads"]:
-    """A linear function of the head's own layer's input, plus a small MLP over the inputs of all layers."""
-    rows, layers, hidden = inputs.shape
+def _product(subscripts: str, x: Array, weights: Array) -> Array:
+    return jnp.einsum(subscripts, x, weights.astype(x.dtype), precision="highest", preferred_element_type=jnp.float32)
 
-    def product(subscripts: str, x: Array, weights: Array) -> Array:
-        weights = weights.astype(x.dtype)
-        return jnp.einsum(subscripts, x, weights, precision="highest", preferred_element_type=jnp.float32)
 
+def products(
+    params: Params, inputs: Float[Array, "rows layers hidden"], layers: slice = slice(None)
+) -> Float[Array, "rows layers width"]:
+    """All that `residual` needs of these layers' normalised inputs."""
     # One product for each layer. As a single one, the trunk's would be too long and thin to spread over a GPU.
-    weights = jnp.concatenate([params["linear"], params["trunk"].reshape(layers, hidden, WIDTH)], axis=2)
-    own, trunk = jnp.split(product("rlh,lhk->rlk", inputs, weights), [params["linear"].shape[2]], axis=2)
+    trunk = params["trunk"].reshape(-1, inputs.shape[2], WIDTH)
+    return _product("rlh,lhk->rlk", inputs, jnp.concatenate([params["linear"][layers], trunk[layers]], axis=2))
+
+
+def residual(params: Params, by_layer: Float[Array, "rows layers width"]) -> Float[Array, "rows heads"]:
+    """A linear function of the KV head's own layer's input, plus a small MLP over the inputs of all layers."""
+    layers, hidden, kv_heads = params["linear"].shape
+    own, trunk = jnp.split(by_layer, [kv_heads], axis=2)
     # Scaling here, and not in the initialiser, lets one learning rate suit every model's width.
-    own, trunk = own.reshape(rows, -1) * hidden**-0.5, trunk.sum(axis=1) * (layers * hidden) ** -0.5
-    shared = product("rw,wh->rh", jax.nn.gelu(trunk + params["trunk_bias"][None]), params["readout"]) * WIDTH**-0.5
+    own, trunk = own.reshape(len(own), -1) * hidden**-0.5, trunk.sum(axis=1) * (layers * hidden) ** -0.5
+    shared = _product("rw,wh->rh", jax.nn.gelu(trunk + params["trunk_bias"][None]), params["readout"]) * WIDTH**-0.5
     return own + shared + params["bias"][None]
 
 

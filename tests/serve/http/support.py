@@ -172,7 +172,7 @@ def assert_nothing_leaked(engine, http):
 
     def look(core):
         sessions = core.scheduler.sessions
-        assert_pages_add_up(core.scheduler)
+        assert_pages_add_up(core.manager)
         sessions.cache.reclaim(engine.limits.pool_columns)
         return len(core.scheduler.running), core.scheduler.waiting, sessions.allocator.free
 

@@ -10,7 +10,7 @@ from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.chat import Chat
 from serve.cli import evaluate, main
 from tests.engine.oracle import masked_pass
-from tests.engine.support import SMALL, text
+from tests.engine.support import SMALL, dense, text
 from tests.tiny import write_tiny_model
 from train.evaluation.arguments import find_arguments
 from train.evaluation.intervals import estimate
@@ -76,7 +76,7 @@ def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch
 
     def watch(self, request, scores):
         count = prune(self, request, scores)
-        maps[request.seat.position] = request.seat.slots.dense()
+        maps[request.allocation.position] = dense(request.allocation.slots)
         return count
 
     monkeypatch.setattr(KVCacheManager, "prune", watch)

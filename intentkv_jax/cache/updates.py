@@ -1,0 +1,42 @@
+"""The changes that the device makes to its cache before a step."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from intentkv_jax.cache.slot_map import Pages, SlotMap
+
+
+class ColumnCopy(NamedTuple):
+    source: Pages
+    target: Pages
+
+
+class StateCopy(NamedTuple):
+    source: Pages | None
+    """None is a state of zeros."""
+    target: Pages
+    row: int | None
+    """The row of the device's tables that runs on the copy. None for a snapshot's."""
+
+
+class Install(NamedTuple):
+    row: int
+    slots: SlotMap
+
+
+class Growth(NamedTuple):
+    """Fresh pages, to be cleared and appended to a row of the table."""
+
+    row: int
+    slots: SlotMap
+    """The map without them."""
+    columns: tuple[Pages, ...]
+
+
+@dataclass
+class CacheUpdates:
+    """They apply in the order given here, because a page may be freed and handed out again between two steps."""
+
+    copies: list[ColumnCopy | StateCopy] = field(default_factory=list)
+    installs: list[Install] = field(default_factory=list)
+    growth: list[Growth] = field(default_factory=list)

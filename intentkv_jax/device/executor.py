@@ -1,0 +1,29 @@
+"""All of an engine's programs, and the arrays that they work on."""
+
+from intentkv_jax.api.stats import Stats
+from intentkv_jax.cache import Limits
+from intentkv_jax.device.model_runner import ModelRunner
+from intentkv_jax.device.programs import Programs
+from intentkv_jax.device.sampler import Sampler
+from intentkv_jax.device.scorer import Scorer
+from intentkv_jax.model import Decoder
+from intentkv_jax.policies import Policy
+from pallas_kernels import Backend
+
+
+class Executor:
+    """Until `allocate`, it has only shapes. So it can be compiled and measured with no weights and no device."""
+
+    def __init__(
+        self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend, stats: Stats
+    ) -> None:
+        """The tokenizer knows the ids below `known`."""
+        self.limits, split = limits, decoder.split
+        self.programs = programs = Programs(stats, backend, None if split.mesh else decoder.embedding.sharding)
+        self.runner = ModelRunner(decoder, policy, limits, backend, programs)
+        self.sampler = Sampler(decoder, known, limits, programs)
+        self.scorer = Scorer(policy, self.runner.cache, split, limits, backend, programs)
+
+    def allocate(self) -> None:
+        self.runner.allocate()
+        self.sampler.allocate()

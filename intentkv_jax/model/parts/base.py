@@ -1,0 +1,70 @@
+"""What a part is, and what the pass gives it."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from intentkv_jax.model.parts.weight import Weight
+from intentkv_jax.model.rope import Rotation
+from pallas_kernels import Backend
+
+type Hidden = Float[Array, "tokens hidden"]
+type Queries = Float[Array, "tokens heads dim"]
+type Rows = Float[Array, "tokens kv_heads dim"]
+type Params = Mapping[str, Any]
+
+
+@runtime_checkable
+class Context(Protocol):
+    """One layer's view of a flat batch. Its methods read and extend each token's own history."""
+
+    @property
+    def backend(self) -> Backend: ...
+
+    @property
+    def rotation(self) -> Rotation: ...
+
+    @property
+    def real(self) -> Bool[Array, " tokens"]:
+        """False for padding."""
+
+    def attend(self, q: Queries, k: Rows, v: Rows) -> Queries:
+        """Queries and keys come rotated, but not scaled."""
+
+    def convolve(self, x: Float[Array, "tokens channels"], weight: Array) -> Float[Array, "tokens channels"]: ...
+
+    def delta_rule(self, q: Array, k: Array, v: Array, log_decay: Array, beta: Array) -> Array: ...
+
+
+@runtime_checkable
+class Part(Protocol):
+    """Half of a layer. On several devices it gets one device's share of its weights, and returns the whole result."""
+
+    def weights(self, hidden: int) -> dict[str, Weight]:
+        """By their names in the layer's `params`."""
+
+    @property
+    def divided(self) -> dict[str, int]:
+        """The counts that the number of devices must divide, by name."""
+
+    def __call__(self, params: Params, x: Hidden, context: Context) -> Hidden: ...
+
+
+def project(
+    x: Float[Array, "tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike | None = None
+) -> Float[Array, "tokens outputs"]:
+    # Accelerators round float32 operands to TF32 or bfloat16 unless they are told not to.
+    precision = jax.lax.Precision.HIGHEST if weight.dtype == jnp.float32 else None
+    return jax.lax.dot_general(x, weight, (((1,), (1,)), ((), ())), precision, preferred_element_type=dtype or x.dtype)
+
+
+def add_bias(params: Params, y: Float[Array, "tokens outputs"]) -> Float[Array, "tokens outputs"]:
+    return y + params["bias"][None] if "bias" in params else y
+
+
+def apply_linear(params: Params, x: Float[Array, "tokens inputs"]) -> Float[Array, "tokens outputs"]:
+    return add_bias(params, project(x, params["weight"]))

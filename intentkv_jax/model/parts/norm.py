@@ -1,0 +1,26 @@
+"""Root-mean-square normalisation (Zhang and Sennrich, 2019)."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from intentkv_jax.model.parts.base import Params
+from intentkv_jax.model.parts.weight import Weight
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    eps: float
+    zero_centred: bool = False
+    """The stored weight is the scale less one."""
+
+    @staticmethod
+    def weights(name: str, module: str, width: int) -> dict[str, Weight]:
+        return {f"{name}.weight": Weight.stored_as(f"{module}.weight", (width,))}
+
+    def __call__(self, params: Params, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        wide, scale = x.astype(jnp.float32), params["weight"].astype(jnp.float32)
+        unit = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
+        return (unit * jnp.broadcast_to(scale + 1 if self.zero_centred else scale, x.shape)).astype(x.dtype)
