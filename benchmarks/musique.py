@@ -17,7 +17,7 @@ from intentkv_jax.api.settings import Settings
 from intentkv_jax.utils.command import positive, run_command
 from intentkv_jax.utils.files import check_outputs
 from intentkv_jax.utils.progress import progress
-from serve.cli.evaluate import Contenders, add_comparison_flags, contenders
+from serve.cli.evaluate import Comparisons, add_comparison_flags, comparisons_from
 from serve.figures import format_size
 from serve.loading import load_engine
 from train.evaluation.errors import EvaluationError
@@ -111,7 +111,7 @@ def answer_all(
 
 
 def compare(
-    args: argparse.Namespace, questions: Sequence[Question], full: Settings, others: Contenders
+    args: argparse.Namespace, questions: Sequence[Question], full: Settings, others: Comparisons
 ) -> Iterator[tuple[Row, list[float]]]:
     """No passages first, then the full cache, then each policy at each budget."""
     with load_engine(args.model, full) as engine:
@@ -124,7 +124,7 @@ def compare(
 
 
 def run(args: argparse.Namespace) -> int:
-    full, others = contenders(args)
+    full, others = comparisons_from(args)
     check_outputs([args.data / FILE], {"--json": args.json})
     questions = read_questions(args.data / FILE)[: args.questions]
     rows: list[Row] = []

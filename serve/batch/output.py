@@ -1,7 +1,7 @@
 """The output file, which is also the only record of what is done.
 
 Every line is an OpenAI Batch output record. Its extra `intentkv` key holds the input line that it answers and
-a stamp of the run, since a header line would break other readers.
+the run's config, since a header line would break other readers.
 """
 
 import fcntl
@@ -16,23 +16,23 @@ from typing import Any
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.utils.files import replacing, writing
 from serve.batch.errors import BatchError
+from serve.batch.run_config import FORMAT
 from serve.batch.source import Line
-from serve.batch.stamp import FORMAT
 
 RETRIED = ("kv_memory_exceeded", "worker_died")
 """The errors that a run with more memory, or on other machines, may not meet."""
 
 
 class Output:
-    def __init__(self, path: Path, file: FileIO, stamp: dict[str, Any]) -> None:
+    def __init__(self, path: Path, file: FileIO, config: dict[str, Any]) -> None:
         """Lock `file`, which is open for appending, and read what an earlier run left in it."""
         self.path = path
         self._file = file
-        self._stamp = stamp
-        self.weights: str | None = stamp.get("weights")
+        self._config = config
+        self.weights: str | None = config.get("weights")
         """The digest of the model that the records name."""
         # A run that cannot see the model's folder has no digest of it, and must still know its own cut record.
-        shared = {key: value for key, value in stamp.items() if key != "weights"}
+        shared = {key: value for key, value in config.items() if key != "weights"}
         self._id_prefix = f"batch_req_{hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:16]}_"
         self._retried: set[int] = set()
         self._size = 0
@@ -67,7 +67,7 @@ class Output:
             }
         else:
             record["response"] = {"status_code": 200, "request_id": record_id, "body": result}
-        record["intentkv"] = {"line": line.number} | self._stamp
+        record["intentkv"] = {"line": line.number} | self._config
         data = json.dumps(record).encode() + b"\n"
         with writing(self.path):
             if self._retried:
@@ -128,8 +128,8 @@ class Output:
         match record:
             case {"intentkv": {"format": version}} if version != FORMAT:
                 raise self._refusal(f"has format {version!r:.20}, and this version writes format {FORMAT}")
-            case {"intentkv": {"line": int(line), **stamp}, "error": None | {"line": _, "message": _}}:
-                self._check_stamp(stamp)
+            case {"intentkv": {"line": int(line), **config}, "error": None | {"line": _, "message": _}}:
+                self._check_config(config)
                 if line in self.done:
                     raise self._refusal(f"answers input line {line} twice")
                 if record["error"] and record["error"].get("code") in RETRIED:
@@ -140,14 +140,14 @@ class Output:
             case _:
                 raise self._refusal(f"holds something other than this run's output at line {number}")
 
-    def _check_stamp(self, stamp: dict[Any, Any]) -> None:
-        if stamp.get("input") != self._stamp["input"]:
+    def _check_config(self, config: dict[Any, Any]) -> None:
+        if config.get("input") != self._config["input"]:
             raise self._refusal("answers another input")
-        unknown = {"weights"} - (stamp.keys() & self._stamp.keys())
+        unknown = {"weights"} - (config.keys() & self._config.keys())
         if changes := [
-            f"{name} was {stamp.get(name, 'unset')}, now {self._stamp.get(name, 'unset')}"
-            for name in self._stamp | stamp
-            if name not in unknown and stamp.get(name) != self._stamp.get(name)
+            f"{name} was {config.get(name, 'unset')}, now {self._config.get(name, 'unset')}"
+            for name in self._config | config
+            if name not in unknown and config.get(name) != self._config.get(name)
         ]:
             raise self._refusal(f"was written with other settings ({'; '.join(changes)})")
 

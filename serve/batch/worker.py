@@ -11,9 +11,9 @@ from intentkv_jax.api.stats import Stats
 from intentkv_jax.utils.command import configure_logging
 from intentkv_jax.utils.folders import head_files, locate_model
 from serve.batch.report import describe_engine
+from serve.batch.run_config import digest_model
 from serve.batch.runner import LineRunner, Result
 from serve.batch.source import Line
-from serve.batch.stamp import digest_model
 from serve.loading import load_engine
 
 
@@ -40,7 +40,7 @@ class Loaded:
 
 
 @dataclass(frozen=True)
-class Answers:
+class Results:
     results: dict[int, Result]
     """By line number."""
     stats: Stats
@@ -64,7 +64,7 @@ class ClusterWorker:
         self._runner = LineRunner(engine, self._record)
         return Loaded(describe_engine(engine), _digest(spec.location))
 
-    def exchange(self, lines: list[Line], wait: bool) -> Answers:
+    def exchange(self, lines: list[Line], wait: bool) -> Results:
         """Take new lines, and hand back those that have finished: at least one, with `wait`."""
         runner = self._runner
         for line in lines:
@@ -73,7 +73,7 @@ class ClusterWorker:
         while wait and runner.in_flight and not self._results:
             runner.collect(down_to=runner.in_flight - 1)
         results, self._results = self._results, {}
-        return Answers(results, self._engine.stats())
+        return Results(results, self._engine.stats())
 
     def _record(self, line: Line, result: Result) -> None:
         self._results[line.number] = result

@@ -14,13 +14,13 @@ from intentkv_jax.utils.command import positive
 from intentkv_jax.utils.files import check_outputs, replacing
 from intentkv_jax.utils.progress import progress
 from serve.batch.cluster import connect
+from serve.batch.dispatcher import Dispatcher
 from serve.batch.errors import BatchError
-from serve.batch.fleet import Fleet
 from serve.batch.output import Output
 from serve.batch.report import describe_engine, describe_work, make_report, summarize
+from serve.batch.run_config import make_run_config
 from serve.batch.runner import Result, run_lines
 from serve.batch.source import Entry, Line, Source
-from serve.batch.stamp import make_stamp
 from serve.batch.worker import EngineSpec
 from serve.cli.options import add_engine_flags, settings_from
 from serve.loading import load_engine
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     check_outputs([args.input], {"the output": args.output, "the report": args.report})
     with args.input.open("rb") as reader, args.output.open("a+b", buffering=0) as writer:
         source = Source(args.input, reader)
-        output = Output(args.output, writer, make_stamp(source.digest, args.model, settings))
+        output = Output(args.output, writer, make_run_config(source.digest, args.model, settings))
         pending = [entry for entry in source.index() if entry.number not in output.done]
         if source.labels:
             log.info("Ignoring keys that are not request fields: %s", ", ".join(sorted(source.labels)))
@@ -86,12 +86,12 @@ def _answer(
     # Nothing is written until the model has loaded: a misspelt --model must not stamp the output.
     started = time.perf_counter()
     with ExitStack() as stack:
-        engine: Engine | Fleet
+        engine: Engine | Dispatcher
         if args.ray is None:
             engine = stack.enter_context(load_engine(args.model, settings))
         else:
             cluster = stack.enter_context(connect(args.ray, args.workers, settings))
-            engine = Fleet(cluster, EngineSpec.pack(args.model, settings), source, pending, output.weights)
+            engine = Dispatcher(cluster, EngineSpec.pack(args.model, settings), source, pending, output.weights)
         loaded = time.perf_counter()
         done = len(output.done)
         bar = stack.enter_context(progress(total=done + len(pending), initial=done, unit="line"))
@@ -100,7 +100,7 @@ def _answer(
             output.write(line, result)
             bar.update()
 
-        if isinstance(engine, Fleet):
+        if isinstance(engine, Dispatcher):
             engine.run(record)
             description = engine.describe()
         else:

@@ -32,7 +32,7 @@ COLUMNS: dict[str, Callable[[float], str]] = {
     "prefix_hit": "{:.1%}".format,
 }
 
-type Contenders = dict[Settings, list[Budget]]
+type Comparisons = dict[Settings, list[Budget]]
 """Each engine to start, and the budgets to run it at."""
 
 
@@ -72,10 +72,10 @@ def _budgets(text: str) -> list[Budget]:
     return list(dict.fromkeys(parse_budget(item.strip()) for item in text.split(",")))
 
 
-def contenders(args: argparse.Namespace) -> tuple[Settings, Contenders]:
+def comparisons_from(args: argparse.Namespace) -> tuple[Settings, Comparisons]:
     """The settings of the full cache and of each other policy. All are checked before the first one runs."""
     full = settings_from(argparse.Namespace(**vars(args) | {"policy": "full", "head": None, "ablate": None}))
-    entries: Contenders = {}
+    entries: Comparisons = {}
     for entry in args.policies.split(","):
         name, equals, head = entry.strip().partition("=")
         policy, *parts = name.split("-no-")
@@ -99,7 +99,7 @@ def contenders(args: argparse.Namespace) -> tuple[Settings, Contenders]:
 
 
 def run(args: argparse.Namespace) -> int:
-    full, others = contenders(args)
+    full, others = comparisons_from(args)
     if args.plot and args.plot.suffix.lower() not in PLOT_SUFFIXES:
         raise EvaluationError(f"--plot {args.plot} must end in one of {', '.join(PLOT_SUFFIXES)}.")
     from train.traces import read_traces, trace_files
@@ -125,7 +125,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _rows(args: argparse.Namespace, recorded: Sequence["Session"], full: Settings, others: Contenders) -> Iterator[Row]:
+def _rows(
+    args: argparse.Namespace, recorded: Sequence["Session"], full: Settings, others: Comparisons
+) -> Iterator[Row]:
     # These import jax, which --help and a refused command should not wait for.
     from train.evaluation.measure import measure, render_sessions
     from train.evaluation.reference import Reference, reference_key
@@ -141,7 +143,7 @@ def _rows(args: argparse.Namespace, recorded: Sequence["Session"], full: Setting
         else:
             with progress(total=turns, desc="full", unit="turn") as bar:
                 reference = Reference(*measure(engine, sessions, on_turn=bar.update), full.page_size)
-    yield heading(replace(full, page_size=reference.page_size), None) | summarise(reference.tallies)
+    yield heading(replace(full, page_size=reference.page_size), None) | summarise(reference.sums)
     # After its row, which a disk too full for this large file must not cost.
     if args.reference and not is_stored:
         reference.save(args.reference, key)
@@ -151,5 +153,5 @@ def _rows(args: argparse.Namespace, recorded: Sequence["Session"], full: Setting
             for budget in budgets:
                 row = heading(settings, budget)
                 with progress(total=turns, desc=f"{label(row)} {budget}", unit="turn") as bar:
-                    tallies, _ = measure(engine, sessions, reference.states, on_turn=bar.update, kv_budget=budget)
-                yield row | summarise(tallies)
+                    sums, _ = measure(engine, sessions, reference.states, on_turn=bar.update, kv_budget=budget)
+                yield row | summarise(sums)

@@ -9,11 +9,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from intentkv_jax.api.errors import EngineStoppedError, RequestError
 from serve.api import CHAT, COMPLETIONS, RESPONSES
 from serve.http.access import Access
-from serve.http.answers import Answers
 from serve.http.capacity import Capacity
+from serve.http.endpoint import GenerationEndpoint
 from serve.http.errors import error_response, log_failure
-from serve.http.gate import HEALTH, Gate
 from serve.http.metrics import Metrics
+from serve.http.middleware import HEALTH, RequestMiddleware
 from serve.http.models import Models
 from serve.http.settings import ServerSettings
 
@@ -31,10 +31,10 @@ def make_app(engine: "Engine", settings: ServerSettings, *, loopback: bool) -> F
     engine.stopped.add_done_callback(_log_stop)
 
     app = FastAPI(openapi_url=None, redirect_slashes=False, exception_handlers={404: _no_route, 405: _wrong_method})
-    app.add_middleware(Gate, access=Access(settings, loopback=loopback), metrics=metrics, routes=ROUTES)
-    answers: Any = Answers(engine, models, queue, metrics)  # `add_route` runs ASGI apps, though not typed so.
+    app.add_middleware(RequestMiddleware, access=Access(settings, loopback=loopback), metrics=metrics, routes=ROUTES)
+    endpoint: Any = GenerationEndpoint(engine, models, queue, metrics)  # `add_route` is not typed for ASGI apps.
     for url in (CHAT, COMPLETIONS, RESPONSES):
-        app.router.add_route(url, answers, methods=["POST"])
+        app.router.add_route(url, endpoint, methods=["POST"])
 
     @app.get(MODELS)
     async def list_models() -> dict[str, Any]:

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from intentkv_jax.api.errors import SettingsError
-from serve.http.answers import STALL_SECONDS
 from serve.http.app import make_app
+from serve.http.endpoint import STALL_SECONDS
 from serve.http.settings import ServerSettings
 
 if TYPE_CHECKING:

@@ -42,25 +42,25 @@ def measure(
     **request_fields: Any,
 ) -> tuple[list[SessionSums], States]:
     """Without `full`, this is the full cache's replay: it is its own reference, and its states are returned."""
-    tallies = [SessionSums() for _ in sessions]
+    sums = [SessionSums() for _ in sessions]
     arguments = [find_arguments(session, engine.chat.token_bytes) for session in sessions]
     states: States = {}
     for index, turn, probe in replay(engine, sessions, **request_fields):
-        tally, (start, end), hidden = tallies[index], sessions[index].replies[turn], probe.hidden[:-1]
+        total, (start, end), hidden = sums[index], sessions[index].replies[turn], probe.hidden[:-1]
         if full is None:
             states[index, turn] = hidden
         scores = score(engine.logits, hidden, (full or states)[index, turn], sessions[index].tokens[start:end])
-        tally.turns += 1
-        tally.tokens += end - start
-        tally.kl += float(scores.kl.sum())
+        total.turns += 1
+        total.tokens += end - start
+        total.kl += float(scores.kl.sum())
         for first, last in arguments[index][turn]:
-            tally.arguments += 1
-            tally.argument_nll += float(scores.nll[first - start : last - start].sum())
+            total.arguments += 1
+            total.argument_nll += float(scores.nll[first - start : last - start].sum())
             # The first token chooses among the values that would fit. The others only copy.
-            tally.argument_matches += bool(scores.is_top[first - start + 1 : last - start].all())
-        tally.peak_kv_bytes = max(tally.peak_kv_bytes, int(probe.usage.peak_kv_bytes))
-        tally.cached_tokens += int(probe.usage.cached_tokens)
-        tally.prompt_tokens += start
-        tally.live_rows += live_rows(probe.holders, end, engine.limits.page_size, engine.limits.heads)
+            total.argument_matches += bool(scores.is_top[first - start + 1 : last - start].all())
+        total.peak_kv_bytes = max(total.peak_kv_bytes, int(probe.usage.peak_kv_bytes))
+        total.cached_tokens += int(probe.usage.cached_tokens)
+        total.prompt_tokens += start
+        total.live_rows += live_rows(probe.holders, end, engine.limits.page_size, engine.limits.heads)
         on_turn()
-    return tallies, states
+    return sums, states

@@ -33,9 +33,9 @@ class SessionSums:
     live_rows: float = 0
 
 
-def summarise(tallies: Sequence[SessionSums]) -> dict[str, Any]:
+def summarise(sessions: Sequence[SessionSums]) -> dict[str, Any]:
     def column(name: str) -> list[float]:
-        return [getattr(tally, name) for tally in tallies]
+        return [getattr(sums, name) for sums in sessions]
 
     row: dict[str, Any] = {}
     for figure, (sums, counts) in FIGURES.items():

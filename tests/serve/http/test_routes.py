@@ -117,7 +117,7 @@ def test_a_large_body_of_unstated_length_is_refused(http):
 
 @pytest.mark.parametrize("item", [b"0,", b'"",', b"[[]],"])
 def test_too_many_values_are_refused_unparsed(http, monkeypatch, item):
-    monkeypatch.delattr("serve.http.answers.load_json")
+    monkeypatch.delattr("serve.http.endpoint.load_json")
     answer = http.post(b'{"user": "\\\\", "metadata": [' + item * (2 * MAX_VALUES) + b"0]}")
     assert answer.refusal == (400, "invalid_request")
 
@@ -132,7 +132,7 @@ def test_what_java_and_curl_offer_does_not_lose_the_body(http, headers):
 
 
 def test_a_stalled_body_loses_its_place(http, monkeypatch):
-    monkeypatch.setattr("serve.http.answers.STALL_SECONDS", 0.05)
+    monkeypatch.setattr("serve.http.endpoint.STALL_SECONDS", 0.05)
     assert http.post(b"{", headers={"content-length": 2}).refusal == (408, "request_timeout")
 
 
@@ -153,7 +153,7 @@ def test_a_full_queue_answers_at_once_and_recovers(start, engine):
 
 
 def test_bodies_under_way_are_limited_together(start, engine, monkeypatch):
-    monkeypatch.setattr("serve.http.answers.MAX_HELD_BYTES", 1000)
+    monkeypatch.setattr("serve.http.endpoint.MAX_HELD_BYTES", 1000)
     http, body = start(), HELLO | {"user": "x" * 600}
     with held(engine):
         first = http.send(body | {"n": 2})

@@ -178,7 +178,7 @@ def test_refusals_come_before_any_work(run, tmp_path, monkeypatch, capsys, flags
 def test_an_entry_carries_its_own_head_and_ablations(tmp_path):
     evaluate.add_comparison_flags(parser := argparse.ArgumentParser())
     policies = f"paper-rule,intentkv-no-rule,paper={tmp_path}"
-    _, entries = evaluate.contenders(
+    _, entries = evaluate.comparisons_from(
         parser.parse_args(["--model=m", "--head=.", "--budget=8,auto", "--policy", policies])
     )
     assert [(one.policy, one.head, one.ablate, budgets) for one, budgets in entries.items()] == [

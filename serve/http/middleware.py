@@ -21,7 +21,7 @@ FAILURE_EVENTS = "intentkv.failure_events"
 CLIENT_LEFT = 499  # As nginx logs it.
 
 
-class Gate:
+class RequestMiddleware:
     """No exception gets past it, since uvicorn would log the message, which can quote a prompt."""
 
     def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, routes: Collection[str]) -> None:

@@ -11,7 +11,7 @@ from serve.batch.order import common_pieces, continues
 from serve.batch.source import Entry
 
 
-class Shares:
+class WorkQueues:
     def __init__(self, entries: Sequence[Entry], workers: int) -> None:
         """`entries` are in order, and none is a bad line."""
         self.queues: list[deque[Entry]] = []

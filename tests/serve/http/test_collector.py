@@ -3,19 +3,19 @@
 import asyncio
 
 from intentkv_jax import Request
-from serve.http.flight import Flight
+from serve.http.collector import OutputCollector
 from tests.serve.http.support import PATIENCE
 
 
 def gather(engine, *, tokens, pause, most):
     async def run():
-        flight, deltas = Flight(), []
-        flight.start(engine, [Request(text="Hi", max_tokens=tokens, ignore_eos=True)], streamed=True)
-        async for gains in flight.gains(lambda: pause):
-            deltas.append(gains[0])
+        collector, deltas = OutputCollector(), []
+        collector.start(engine, [Request(text="Hi", max_tokens=tokens, ignore_eos=True)], streamed=True)
+        async for gained in collector.deltas(lambda: pause):
+            deltas.append(gained[0])
             if len(deltas) == most:
                 break
-        flight.cancel()
+        collector.cancel()
         return deltas
 
     return asyncio.run(asyncio.wait_for(run(), PATIENCE))

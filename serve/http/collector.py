@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
 
 
-class Flight:
+class OutputCollector:
     """The engine's thread only appends each token to a queue. It wakes the loop only if that waits for one."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._futures: list[Future[Reply]] = []
         self._deltas: deque[tuple[int, Delta]] = deque()
-        self._news = asyncio.Event()
+        self._ready = asyncio.Event()
         self._listening = True
         self._cancelled = False
 
@@ -53,7 +53,7 @@ class Flight:
             await self._wait()
         return [future.result() for future in self._futures]
 
-    async def gains(self, pause: Callable[[], float]) -> AsyncIterator[dict[int, Delta]]:
+    async def deltas(self, pause: Callable[[], float]) -> AsyncIterator[dict[int, Delta]]:
         """What each choice has gained, `pause()` seconds apart. The first token and a choice's end do not wait."""
         finished, timer = False, None
         while not finished:
@@ -76,14 +76,14 @@ class Flight:
         return len([future.result() for future in self._futures if future.done()]) == len(self._futures)
 
     async def _wait(self) -> None:
-        await self._news.wait()
-        self._news.clear()
+        await self._ready.wait()
+        self._ready.clear()
 
     def _listen(self) -> None:
         self._listening = True
         if self._deltas:
             self._listening = False
-            self._news.set()
+            self._ready.set()
 
     def _put(self, index: int, delta: Delta) -> None:
         self._deltas.append((index, delta))
@@ -93,4 +93,4 @@ class Flight:
 
     def _wake(self, _: object = None) -> None:
         with contextlib.suppress(RuntimeError):  # The event loop has closed.
-            self._loop.call_soon_threadsafe(self._news.set)
+            self._loop.call_soon_threadsafe(self._ready.set)

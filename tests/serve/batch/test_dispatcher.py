@@ -12,7 +12,7 @@ import pytest
 from intentkv_jax.api.errors import EngineStoppedError, ModelError
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.api.stats import Stats
-from serve.batch import fleet
+from serve.batch import dispatcher
 from serve.batch.cluster import plan
 from serve.batch.errors import BatchError
 from serve.batch.worker import ClusterWorker, EngineSpec
@@ -141,7 +141,7 @@ def test_a_worker_that_finds_no_room_leaves_its_lines_to_the_others(run, cluster
 
 
 def test_a_cluster_with_no_room_left_is_not_waited_for(run, cluster, monkeypatch, capsys):
-    monkeypatch.setattr(fleet, "PLACEMENT_SECONDS", 0)
+    monkeypatch.setattr(dispatcher, "PLACEMENT_SECONDS", 0)
     cluster.workers, cluster.room, cluster.prepare = 1, 1, dies_when(lambda engine: len(engine.requests) > 4)
     assert run(numbered(20)) == 1
     message = capsys.readouterr().err.splitlines()[-1]
@@ -155,14 +155,14 @@ def test_a_line_that_kills_its_workers_gets_an_error_and_the_rest_finish(run, cl
     records = read_records(output)
     assert [record["custom_id"] for record in records] == [f"{index:03}" for index in range(60)]
     assert {r["custom_id"]: r["error"]["code"] for r in records if r["error"]} == {"017": "worker_died"}
-    assert f"{fleet.MAX_STRIKES} restarts" in capsys.readouterr().out
+    assert f"{dispatcher.MAX_LINE_CRASHES} restarts" in capsys.readouterr().out
 
 
 def test_workers_that_keep_dying_stop_the_run_and_cost_no_line(run, cluster, output, capsys):
     cluster.workers, cluster.prepare = 1, dies_when(lambda _: True)
     assert run(numbered(60)) == 1
     assert "died 5 times in a row without finishing a line. A step failed." in capsys.readouterr().err
-    assert len(cluster.engines) == fleet.MAX_DEATHS
+    assert len(cluster.engines) == dispatcher.MAX_WORKER_CRASHES
     assert any(record["error"] for record in read_records(output))
     cluster.prepare = dies_when(lambda _: False)
     assert run(numbered(60)) == 0

@@ -16,9 +16,9 @@ from serve.api import Call, Stamp, Stream, build_body, check_count, check_size, 
 from serve.api.fields import Fields
 from serve.api.wire import dump_json
 from serve.http.capacity import Capacity
-from serve.http.flight import Flight
-from serve.http.gate import FAILURE_EVENTS
+from serve.http.collector import OutputCollector
 from serve.http.metrics import Metrics
+from serve.http.middleware import FAILURE_EVENTS
 from serve.http.models import Models
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answers:
+class GenerationEndpoint:
     """Plain ASGI, so that one `finally` stops a request's choices however it ends."""
 
     def __init__(self, engine: "Engine", models: Models, queue: Capacity, metrics: Metrics) -> None:
@@ -55,23 +55,23 @@ class Answers:
         with self._queue.share() as take_places, self._bodies.share() as take_bytes:
             take_places(1)
             raw = await _read_body(Request(scope, receive), take_bytes)
-            flight, stamp = Flight(), Stamp(self._models.name)
+            collector, stamp = OutputCollector(), Stamp(self._models.name)
             in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
-            watcher = asyncio.create_task(_cancel_on_disconnect(receive, flight))
+            watcher = asyncio.create_task(_cancel_on_disconnect(receive, collector))
             try:
                 call, stream = await in_thread(self._parse, scope["path"], raw, stamp)
                 take_places(len(call.requests) - 1)
-                await in_thread(partial(flight.start, self._engine, call.requests, streamed=stream is not None))
+                await in_thread(partial(collector.start, self._engine, call.requests, streamed=stream is not None))
                 if stream:
                     scope[FAILURE_EVENTS] = stream.fail
-                    await self._send_stream(flight, stream, send, arrived)
+                    await self._send_stream(collector, stream, send, arrived)
                 else:
                     # Not on the rendering threads, where it would wait behind every new request.
-                    body = await asyncio.to_thread(self._build, call, await flight.replies(), stamp)
+                    body = await asyncio.to_thread(self._build, call, await collector.replies(), stamp)
                     await Response(body, media_type="application/json")(scope, receive, send)
             finally:
                 watcher.cancel()
-                flight.cancel()
+                collector.cancel()
 
     def _parse(self, url: str, raw: bytes, stamp: Stamp) -> tuple[Call, Stream | None]:
         check_count(raw)
@@ -87,7 +87,7 @@ class Answers:
     def _pause(self) -> float:
         return min(self._queue.used, self._engine.limits.max_sequences) / WRITES_PER_SECOND
 
-    async def _send_stream(self, flight: Flight, stream: Stream, send: Send, arrived: float) -> None:
+    async def _send_stream(self, collector: OutputCollector, stream: Stream, send: Send, arrived: float) -> None:
         async def write(events: str, *, more: bool = True) -> None:
             if events:
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": more})
@@ -95,12 +95,12 @@ class Answers:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         await write(stream.start())
         first = True
-        async for gains in flight.gains(self._pause):
+        async for gained in collector.deltas(self._pause):
             if first:
                 self._metrics.first_token.observe(time.perf_counter() - arrived)
                 first = False
-            await write("".join(stream.feed(index, delta) for index, delta in gains.items()))
-        await write(stream.finish(await flight.replies()), more=False)
+            await write("".join(stream.feed(index, delta) for index, delta in gained.items()))
+        await write(stream.finish(await collector.replies()), more=False)
 
 
 async def _read_body(request: Request, take_bytes: Callable[[int], None]) -> bytes:
@@ -116,7 +116,7 @@ async def _read_body(request: Request, take_bytes: Callable[[int], None]) -> byt
     return bytes(body)
 
 
-async def _cancel_on_disconnect(receive: Receive, flight: Flight) -> None:
+async def _cancel_on_disconnect(receive: Receive, collector: OutputCollector) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
-    flight.cancel()
+    collector.cancel()

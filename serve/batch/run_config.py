@@ -16,7 +16,7 @@ FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
-def make_stamp(input_digest: str, model: str, settings: Settings) -> dict[str, Any]:
+def make_run_config(input_digest: str, model: str, settings: Settings) -> dict[str, Any]:
     """What two runs must share for one to finish the other's work."""
     name = locate_model(model)
     chosen = {key: value for key, value in asdict(settings).items() if value is not None}
