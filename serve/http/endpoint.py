@@ -15,10 +15,11 @@ from intentkv_jax.api.reply import Reply
 from serve.api import Call, Stamp, Stream, build_body, check_count, check_size, load_json, open_stream, parse_body
 from serve.api.fields import Fields
 from serve.api.wire import dump_json
+from serve.http.access import isolate
 from serve.http.capacity import Capacity
 from serve.http.collector import OutputCollector
 from serve.http.metrics import Metrics
-from serve.http.middleware import FAILURE_EVENTS
+from serve.http.middleware import FAILURE_EVENTS, KEY_DIGEST
 from serve.http.models import Models
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class GenerationEndpoint:
             in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
             watcher = asyncio.create_task(_cancel_on_disconnect(receive, collector))
             try:
-                call, stream = await in_thread(self._parse, scope["path"], raw, stamp)
+                call, stream = await in_thread(self._parse, scope, raw, stamp)
                 take_places(len(call.requests) - 1)
                 await in_thread(partial(collector.start, self._engine, call.requests, streamed=stream is not None))
                 if stream:
@@ -73,12 +74,14 @@ class GenerationEndpoint:
                 watcher.cancel()
                 collector.cancel()
 
-    def _parse(self, url: str, raw: bytes, stamp: Stamp) -> tuple[Call, Stream | None]:
+    def _parse(self, scope: Scope, raw: bytes, stamp: Stamp) -> tuple[Call, Stream | None]:
         check_count(raw)
         body = load_json(raw)
         if name := Fields(body).take("model", str):
             self._models.check(name)
-        call = parse_body(url, body)
+        call = parse_body(scope["path"], body)
+        if key_digest := scope[KEY_DIGEST]:
+            call = isolate(call, key_digest)
         return call, open_stream(call, self._engine.chat.token_bytes, stamp)
 
     def _build(self, call: Call, replies: Sequence[Reply], stamp: Stamp) -> str:

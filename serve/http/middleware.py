@@ -18,6 +18,7 @@ log = logging.getLogger("intentkv")
 HEALTH = "/health"
 FAILURE_EVENTS = "intentkv.failure_events"
 """A stream puts its `fail` in the scope under this key, since its status has been sent before it can fail."""
+KEY_DIGEST = "intentkv.key_digest"
 CLIENT_LEFT = 499  # As nginx logs it.
 
 
@@ -37,7 +38,7 @@ class RequestMiddleware:
 
         try:
             if scope["path"] != HEALTH:
-                self._access.check(Headers(scope=scope))
+                scope[KEY_DIGEST] = self._access.check(Headers(scope=scope))
             await self._app(scope, receive, watch)
         except ClientDisconnect:
             status = CLIENT_LEFT

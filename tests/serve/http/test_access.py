@@ -35,6 +35,25 @@ def test_with_a_key_every_route_but_health_needs_it(start):
     assert http.post(HELLO, headers={"authorization": "bearer second"} | elsewhere).status == 200
 
 
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+def test_keys_share_no_cache(start, engine, monkeypatch, path):
+    def cached(key, **fields):
+        text = f"A secret for {path}. " * 3
+        body = {CHAT: {"messages": user(text)}, COMPLETIONS: {"prompt": text}, RESPONSES: {"input": text}}[path]
+        usage = http.post(body | {"max_tokens": 1} | fields, path, {"authorization": f"Bearer {key}"}).json["usage"]
+        return usage["input_tokens_details" if path == RESPONSES else "prompt_tokens_details"]["cached_tokens"]
+
+    # The tokeniser's cache, like the prefix cache, goes by the salt of the request that the engine is given.
+    salts, submit = [], engine.submit
+    monkeypatch.setattr(engine, "submit", lambda one, **more: salts.append(one.cache_salt) or submit(one, **more))
+    http = start(api_keys=("first", "second"))
+    assert cached("first") == cached("second") == 0
+    assert cached("first", cache_salt="same") == cached("second", cache_salt="same") == 0
+    assert cached("second", cache_salt=salts[0]) == 0
+    assert len(set(salts)) == 5
+    assert cached("first") > 0
+
+
 @pytest.mark.parametrize("origin", ["https://page.example", "null", "http://localhost:3000"])
 def test_with_no_key_a_web_page_cannot_post(http, origin):
     assert http.post(HELLO, headers={"origin": origin, "content-type": "text/plain"}).refusal == (403, "forbidden")
