@@ -26,10 +26,20 @@ def check_outputs(inputs: Iterable[Path], outputs: Mapping[str, Path | None]) ->
             raise OutputError(f"The folder of {path}, for {role}, does not exist.")
         if not os.access(path if path.exists() else path.resolve().parent, os.W_OK):
             raise OutputError(f"{path}, for {role}, cannot be written.")
+        if stream := _standard_stream(path):
+            raise OutputError(f"{path}, for {role}, is also {stream}, whose text would spoil it. Name another file.")
     pairs = chain(product((("the input", path) for path in inputs), given), combinations(given, 2))
     for (role, path), (other_role, other) in pairs:
         if path.samefile(other) if path.exists() and other.exists() else path.resolve() == other.resolve():
             raise OutputError(f"{other}, for {other_role}, is the same file as {role}.")
+
+
+def _standard_stream(path: Path) -> str | None:
+    for descriptor, name in ((1, "standard output"), (2, "standard error")):
+        with suppress(OSError):  # The file is new, or the stream is closed.
+            if os.path.samestat(path.stat(), os.fstat(descriptor)):
+                return name
+    return None
 
 
 @contextmanager

@@ -34,11 +34,19 @@ def build_body(
     choice = _chat_choice if call.url == CHAT else _text_choice
     return completion_head(call, stamp) | {
         "choices": [
-            {"index": index, **choice(reply, token_bytes), "finish_reason": reply.finish_reason}
-            for index, reply in enumerate(replies)
+            {"index": index, **choice(reply, token_bytes), **ending(reply)} for index, reply in enumerate(replies)
         ],
         "usage": completion_usage(call, replies),
     }
+
+
+def ending(reply: Reply) -> dict[str, str]:
+    return {"finish_reason": reply.finish_reason} | _pool_cut(reply)
+
+
+def _pool_cut(reply: Reply) -> dict[str, str]:
+    """OpenAI's words for a reply that was cut all blame the request."""
+    return {"cut_by": reply.cut_by} if reply.cut_by == "kv_memory" else {}
 
 
 def completion_head(call: Call, stamp: Stamp) -> dict[str, Any]:
@@ -162,6 +170,7 @@ def _response(call: Call, reply: Reply, token_bytes: TokenBytes, stamp: Stamp) -
     return empty_response(call, stamp) | {
         "status": status,
         "incomplete_details": {"reason": "max_output_tokens"} if cut_short else None,
+        **_pool_cut(reply),
         "output": output,
         "usage": {
             "input_tokens": usage.prompt_tokens,

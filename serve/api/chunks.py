@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from intentkv_jax.api.reply import Delta, Reply
-from serve.api.builder import Stamp, TextLogprobs, TokenBytes, chat_logprobs, completion_head, completion_usage
+from serve.api.builder import Stamp, TextLogprobs, TokenBytes, chat_logprobs, completion_head, completion_usage, ending
 from serve.api.parser import Call
 from serve.api.wire import sent_event
 
@@ -45,7 +45,7 @@ class TextChunks(_Chunks):
             index,
             text=delta.content,
             logprobs=self._logprobs[index].build(delta.logprobs) if delta.logprobs else None,
-            finish_reason=delta.reply.finish_reason if delta.reply else None,
+            **ending(delta.reply) if delta.reply else {},
         )
 
 
@@ -82,5 +82,5 @@ class ChatChunks(_Chunks):
             chunks.append(self._chunk(index, delta=first, logprobs=chat_logprobs(delta.logprobs, self._token_bytes)))
         chunks += [self._chunk(index, delta=part) for part in parts]
         if delta.reply:
-            chunks.append(self._chunk(index, delta={}, finish_reason=delta.reply.finish_reason))
+            chunks.append(self._chunk(index, delta={}, **ending(delta.reply)))
         return "".join(chunks)

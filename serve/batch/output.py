@@ -15,6 +15,7 @@ from typing import Any
 
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.utils.files import replacing, writing
+from serve.api import Call
 from serve.batch.errors import BatchError
 from serve.batch.run_config import FORMAT
 from serve.batch.source import Line
@@ -31,8 +32,10 @@ class Output:
         self._config = config
         self.weights: str | None = config.get("weights")
         """The digest of the model that the records name."""
-        # A run that cannot see the model's folder has no digest of it, and must still know its own cut record.
-        shared = {key: value for key, value in config.items() if key != "weights"}
+        self.dtype: str | None = None
+        """The one that the engine runs in, once it has loaded."""
+        # A run must know its own cut record, whatever that one's format, and even if it cannot see the model's folder.
+        shared = {key: value for key, value in config.items() if key != "weights"} | {"format": 1}
         self._id_prefix = f"batch_req_{hashlib.sha256(json.dumps(shared).encode()).hexdigest()[:16]}_"
         self._retried: set[int] = set()
         self._size = 0
@@ -67,7 +70,7 @@ class Output:
             }
         else:
             record["response"] = {"status_code": 200, "request_id": record_id, "body": result}
-        record["intentkv"] = {"line": line.number} | self._config
+        record["intentkv"] = {"line": line.number} | self._in_force(line)
         data = json.dumps(record).encode() + b"\n"
         with writing(self.path):
             if self._retried:
@@ -85,6 +88,13 @@ class Output:
     def sync(self) -> None:
         with writing(self.path):
             os.fsync(self._file.fileno())
+
+    def _in_force(self, line: Line) -> dict[str, Any]:
+        """The run's config as it held for this line. `flags` keeps what was given otherwise, for resuming."""
+        budget = line.content.requests[0].kv_budget if isinstance(line.content, Call) else None
+        actual = {"budget": budget, "dtype": self.dtype}
+        changed = {name: value for name, value in actual.items() if value not in (None, self._config[name])}
+        return self._config | changed | {"flags": {name: self._config[name] for name in changed}}
 
     def _drop_retried(self) -> None:
         """Carry on in a copy, which is locked before it takes the output's name."""
@@ -126,8 +136,8 @@ class Output:
         except (ValueError, RecursionError):
             record = None
         match record:
-            case {"intentkv": {"format": version}} if version != FORMAT:
-                raise self._refusal(f"has format {version!r:.20}, and this version writes format {FORMAT}")
+            case {"intentkv": {"format": version}} if version not in range(1, FORMAT + 1):
+                raise self._refusal(f"has format {version!r:.20}, and this version reads up to format {FORMAT}")
             case {"intentkv": {"line": int(line), **config}, "error": None | {"line": _, "message": _}}:
                 self._check_config(config)
                 if line in self.done:
@@ -141,13 +151,15 @@ class Output:
                 raise self._refusal(f"holds something other than this run's output at line {number}")
 
     def _check_config(self, config: dict[Any, Any]) -> None:
+        if isinstance(config.get("flags"), dict):
+            config.update(config.pop("flags"))
         if config.get("input") != self._config["input"]:
             raise self._refusal("answers another input")
-        unknown = {"weights"} - (config.keys() & self._config.keys())
+        ignored = {"format"} | ({"weights"} - (config.keys() & self._config.keys()))
         if changes := [
             f"{name} was {config.get(name, 'unset')}, now {self._config.get(name, 'unset')}"
             for name in self._config | config
-            if name not in unknown and config.get(name) != self._config.get(name)
+            if name not in ignored and config.get(name) != self._config.get(name)
         ]:
             raise self._refusal(f"was written with other settings ({'; '.join(changes)})")
 

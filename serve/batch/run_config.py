@@ -8,7 +8,7 @@ from typing import Any
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.utils.folders import WEIGHTS, head_files, locate_model
 
-FORMAT = 1
+FORMAT = 2
 # All other settings are taken to change the answers, so that a new one is guarded by default.
 SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache", "tensor_parallel_size")
 # Named, since a trainer's logs or this run's output may be in the folder too.

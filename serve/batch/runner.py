@@ -68,7 +68,7 @@ class LineRunner:
             # Each future's callback holds the job, and this cycle would keep the replies until a full collection.
             futures, job.futures = job.futures, []
             try:
-                replies = [future.result() for future in futures]
+                replies = [_whole(future.result()) for future in futures]
             except RequestError as error:
                 self._record(job.line, error)
             else:
@@ -81,6 +81,17 @@ def run_lines(engine: "Engine", lines: Iterable[Line], record: Record) -> None:
         runner.submit(line)
         runner.collect(down_to=limit - 1)
     runner.collect(down_to=0)
+
+
+def _whole(reply: Reply) -> Reply:
+    """A reply that the pool cut is not stored as the line's answer, so that a run with more memory tries it again."""
+    if reply.cut_by == "kv_memory":
+        raise RequestError(
+            f"The reply outgrew the KV pool after {reply.usage.completion_tokens:,} tokens. "
+            "Raise --kv-memory, or set max_tokens below that.",
+            code="kv_memory_exceeded",
+        )
+    return reply
 
 
 def _submit(engine: "Engine", request: Request) -> Future[Reply]:

@@ -1,5 +1,6 @@
 """The input file. One pass indexes it, and each line is read again when its turn comes."""
 
+import codecs
 import hashlib
 import zlib
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from typing import Any
 
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.utils.json_files import numbered_lines
-from serve.api import CHAT, CHAT_FIELDS, MAX_BODY_BYTES, Call, load_json, parse_body
+from serve.api import CHAT, MAX_BODY_BYTES, Call, load_json, parse_body
 from serve.api.fields import Fields
+from serve.batch.bare_lines import OPTIONS, bare_body, is_option, labels
 from serve.batch.errors import BatchError
 from serve.batch.order import Key, order_key
 
@@ -45,23 +47,36 @@ class Source:
         self.labels: set[str] = set()
         """Keys of bare lines that no request uses. They are shown, since one may be a misspelt option."""
         self.digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self._has_request = False
+        self._unnamed: dict[int, str] = {}
+        """The id that is made up for each line that gives none."""
 
     def index(self) -> list[Entry]:
         """Every line that is not blank, in the order in which to run them: bad lines first."""
-        entries = []
+        entries: list[Entry] = []
         first_use: dict[bytes, int] = {}
         self._file.seek(0)
         for number, offset, raw in numbered_lines(self._file, MAX_BODY_BYTES):
             line = self._parse(number, raw)
+            if not entries:
+                if b"\0" in raw and not raw.startswith(b'{"'):
+                    raise self._refusal("is not UTF-8 text: it may be compressed, as with gzip, or in UTF-16")
+                first_line, opens_array = line, raw.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
             first = number
-            if line.custom_id is not None:
-                name = hashlib.blake2b(line.custom_id.encode(errors="surrogatepass"), digest_size=16).digest()
-                first = first_use.setdefault(name, number)
+            if line.custom_id is not None and number not in self._unnamed:
+                first = first_use.setdefault(_hash(line.custom_id), number)
             repeats = first if first != number else None
             key = order_key(line.content.requests[0]) if isinstance(line.content, Call) and not repeats else None
             entries.append(Entry(number, offset, zlib.crc32(raw), key, repeats))
         if not entries:
             raise BatchError(f"{self.path} is empty.")
+        if opens_array and (raw.rstrip().endswith(b"]") or not self._has_request):
+            raise self._refusal("is a JSON array")
+        if not self._has_request:
+            raise self._refusal(f"has no line that is a request (line {first_line.number}: {first_line.content})")
+        for number in self._unnamed:
+            while _hash(self._unnamed[number]) in first_use:
+                self._unnamed[number] = f"line-{self._unnamed[number]}"
         return sorted(entries, key=lambda entry: entry.key or ())
 
     def read(self, entry: Entry) -> Line:
@@ -76,40 +91,50 @@ class Source:
         message = f"Line {entry.repeats} already has the id {line.custom_id!r}."
         return Line(entry.number, None, RequestError(message, code="duplicate_custom_id", param="custom_id"))
 
+    def _refusal(self, cause: str) -> BatchError:
+        return BatchError(f"{self.path} {cause}. The input must be plain UTF-8, with one JSON object on each line.")
+
     def _parse(self, number: int, raw: bytes) -> Line:
         custom_id = None
         try:
             record = load_json(raw)
-            custom_id = _custom_id(record, number)
+            is_request = record.get("body") is not None or record.get("messages") is not None
+            self._has_request |= is_request
+            custom_id = _given_id(record)
+            if custom_id is None and is_request:
+                custom_id = self._unnamed.setdefault(number, str(number))
             return Line(number, custom_id, self._call(record))
         except RequestError as error:
             return Line(number, custom_id, error)
 
     def _call(self, record: dict[str, Any]) -> Call:
-        fields = Fields(record)
-        fields.take_all(("custom_id", "id"))
         if record.get("messages") is not None and record.get("body") is None:
-            body = {name: value for name, value in record.items() if name in CHAT_FIELDS}
+            body = bare_body(record)
             if len(self.labels) < MAX_LABELS:
-                self.labels.update(sorted(record.keys() - body.keys() - {"custom_id", "id"})[:MAX_LABELS])
+                self.labels.update(labels(record)[:MAX_LABELS])
             return parse_body(CHAT, body)
+        fields = Fields(record)
         if (body := fields.take("body")) is None:
             raise RequestError("A line needs either url and body, or messages.")
         if (method := fields.take("method", str, default="POST")).upper() != "POST":
             raise fields.error("method", f"must be POST, not {method!r:.60}")
         # An option beside the body instead of inside it would otherwise be lost.
-        if misplaced := fields.take_all(sorted(CHAT_FIELDS - {"metadata", "user", "model"})):
-            raise fields.error(next(iter(misplaced)), "belongs inside body")
+        messages = body.get("messages") if isinstance(body, dict) else None
+        for name, value in record.items():
+            if (name in OPTIONS and value is not None) or is_option(name, value, messages):
+                raise fields.error(name, "belongs inside body, or in metadata if it is only a label")
         return parse_body(fields.take("url", default=CHAT), body)
 
 
-def _custom_id(record: dict[str, Any], number: int) -> str | None:
-    # Something that is no request, such as a header, must not take an id that a real line may have.
-    if all(record.get(name) is None for name in ("custom_id", "id", "body", "messages")):
-        return None
+def _given_id(record: dict[str, Any]) -> str | None:
     fields = Fields(record)
     name = "id" if record.get("custom_id") is None else "custom_id"
-    custom_id = str(fields.take(name, str, int, default=number))
-    if len(custom_id) > MAX_ID_LENGTH:
+    if (given := fields.take(name, str, int)) is None:
+        return None
+    if len(custom_id := str(given)) > MAX_ID_LENGTH:
         raise fields.error(name, f"is over {MAX_ID_LENGTH} characters")
     return custom_id
+
+
+def _hash(custom_id: str) -> bytes:
+    return hashlib.blake2b(custom_id.encode(errors="surrogatepass"), digest_size=16).digest()

@@ -50,10 +50,12 @@ def run(args: argparse.Namespace) -> int:
         problem = "must be a regular file, not a folder, pipe or device" if args.input.exists() else "does not exist"
         raise BatchError(f"The input {args.input} {problem}.")
     check_outputs([args.input], {"the output": args.output, "the report": args.report})
-    with args.input.open("rb") as reader, args.output.open("a+b", buffering=0) as writer:
-        source = Source(args.input, reader)
+    with ExitStack() as files:
+        source = Source(args.input, files.enter_context(args.input.open("rb")))
+        entries = source.index()  # Before the output is opened, so that a refused input leaves no file.
+        writer = files.enter_context(args.output.open("a+b", buffering=0))
         output = Output(args.output, writer, make_run_config(source.digest, args.model, settings))
-        pending = [entry for entry in source.index() if entry.number not in output.done]
+        pending = [entry for entry in entries if entry.number not in output.done]
         if source.labels:
             log.info("Ignoring keys that are not request fields: %s", ", ".join(sorted(source.labels)))
         engine = None
@@ -83,15 +85,17 @@ def run(args: argparse.Namespace) -> int:
 def _answer(
     args: argparse.Namespace, settings: Settings, source: Source, pending: list[Entry], output: Output
 ) -> dict[str, Any]:
-    # Nothing is written until the model has loaded: a misspelt --model must not stamp the output.
+    # Nothing is written until the model has loaded: a misspelt --model must not be recorded in the output.
     started = time.perf_counter()
     with ExitStack() as stack:
         engine: Engine | Dispatcher
         if args.ray is None:
             engine = stack.enter_context(load_engine(args.model, settings))
+            output.dtype = engine.settings.dtype
         else:
             cluster = stack.enter_context(connect(args.ray, args.workers, settings))
             engine = Dispatcher(cluster, EngineSpec.pack(args.model, settings), source, pending, output.weights)
+            output.dtype = engine.describe()["settings"]["dtype"]
         loaded = time.perf_counter()
         done = len(output.done)
         bar = stack.enter_context(progress(total=done + len(pending), initial=done, unit="line"))

@@ -1,3 +1,5 @@
+import bz2
+import gzip
 import json
 import logging
 
@@ -88,11 +90,76 @@ def test_bare_lines_and_traces(batch, echo, source, output, caplog):
     assert "reward, source" in caplog.text
 
 
-def test_a_file_of_bad_lines_fails_without_loading_the_model(batch, echo, source, output, capsys):
-    source.write_text(json.dumps([chat_line("a")]))
+def test_a_file_of_bad_requests_fails_without_loading_the_model(batch, echo, source, output, capsys):
+    write_lines(source, [chat_line("a", top_p=2)])
     assert (batch(), echo.loads) == (1, 0)
     assert len(read_records(output)) == 1
-    assert "line 1: A request must be a JSON object" in capsys.readouterr().out
+    assert "line 1: top_p must be" in capsys.readouterr().out
+
+
+LINES = [json.dumps(chat_line(name)) for name in "abc"]
+TEXT = "\n".join(LINES) + "\n"
+OTHER_FORMS = {
+    "gzip": (gzip.compress(TEXT.encode()), "gzip"),
+    "gzip that stores": (gzip.compress(TEXT.encode(), 0), "gzip"),
+    "bzip2": (bz2.compress(TEXT.encode()), "not UTF-8"),
+    "UTF-16": (TEXT.encode("utf-16"), "UTF-16"),
+    "UTF-16 with no mark": (TEXT.encode("utf-16-be"), "UTF-16"),
+    "UTF-32": (TEXT.encode("utf-32"), "not UTF-8"),
+    "array": (f"[{','.join(LINES)}]".encode(), "JSON array"),
+    "array of lines": (("[\n" + ",\n".join(LINES) + "\n]\n").encode("utf-8-sig"), "JSON array"),
+    "indented": (json.dumps(chat_line("a"), indent=2).encode(), "line 1: The request is not JSON"),
+    "carriage returns": (TEXT.replace("\n", "\r").encode(), "Extra data"),
+    "CSV": (b"id,prompt\n1,Hello\n", "not JSON"),
+    "another data set": (b'{"id": 1, "question": "Hi"}', "either url and body, or messages"),
+}
+
+
+@pytest.mark.parametrize(("data", "cause"), OTHER_FORMS.values(), ids=OTHER_FORMS)
+def test_an_input_in_another_form_is_refused_whole(batch, source, output, capsys, data, cause):
+    source.write_bytes(data)
+    assert batch() == 1
+    assert cause in capsys.readouterr().err
+    assert not output.exists()
+
+
+def test_a_made_up_id_gives_way_to_a_given_one(batch, source, output):
+    given = [2, None, None, "3", "line-3", None]
+    write_lines(source, [{"id": name, "messages": user("Hi")} for name in given])
+    assert batch() == 0
+    records = read_records(output)
+    assert [record["custom_id"] for record in records] == ["2", "line-2", "line-line-3", "3", "line-3", "6"]
+    assert not any(record["error"] for record in records)
+
+
+def test_system_and_extra_body_are_honoured(batch, echo, source):
+    line = {"system": "Be brief.", "messages": user("Hi"), "top_k": 1, "extra_body": {"top_k": 5, "seed": 7}}
+    whole = [{"role": "system", "content": "Be brief."}, *user("Hi")]
+    write_lines(source, [line, line | {"messages": whole}])
+    assert batch() == 0
+    assert [(request.messages, request.top_k, request.seed) for request in echo.requests] == [(whole, 5, 7)] * 2
+
+
+@pytest.mark.parametrize(
+    ("keys", "param"),
+    [
+        ({"extra_body": {"mirostat": 1}}, "mirostat"),
+        ({"extra_body": "top_k=1"}, "extra_body"),
+        ({"instructions": "Be brief."}, "instructions"),
+        ({"max_new_tokens": 5}, "max_new_tokens"),
+        ({"stop_sequences": ["a"]}, "stop_sequences"),
+        ({"thinking": {"type": "disabled"}}, "thinking"),
+        ({"enable_thinking": False}, "enable_thinking"),
+        ({"maxTokens": 5}, "maxTokens"),
+        ({"temprature": 0}, "temprature"),
+        ({"prompt": "Hello", "reasoning": "Why.", "n_tokens": 3, "options": ["a"], "instructions": None}, None),
+    ],
+)
+def test_a_key_that_would_change_the_request_is_never_dropped(batch, source, output, keys, param):
+    write_lines(source, [{"messages": user("Hello")} | keys, chat_line("b") | keys])
+    batch()
+    params = [record["error"] and record["error"]["param"] for record in read_records(output)]
+    assert params == [param, param and next(iter(keys))]
 
 
 def test_a_refusal_of_one_prompt_cancels_the_others_of_its_line(batch, echo, source, output):

@@ -3,13 +3,14 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from intentkv_jax.api.errors import EngineStoppedError, ModelError, RequestError
 from serve.batch.errors import BatchError
 from serve.batch.output import Output
-from tests.serve.helpers import ROOT, chat_line, encode, read_records, write_lines
+from tests.serve.helpers import ROOT, chat_line, encode, make_reply, read_records, write_lines
 from tests.tiny import write_tiny_model
 
 IDS = ["a", "b", "c\u2028\u2029\x85"]
@@ -130,8 +131,8 @@ def test_a_foreign_file_is_refused(batch, refused, output, foreign):
 def test_a_newer_format_and_a_repeated_record_are_refused(batch, refused, output):
     batch()
     ours = output.read_bytes()
-    output.write_bytes(ours.replace(b'"format": 1', b'"format": 2'))
-    refused("format 2")
+    output.write_bytes(ours.replace(b'"format": 2', b'"format": 3'))
+    refused("format 3")
     output.write_bytes(ours * 2)
     refused("twice")
 
@@ -206,13 +207,37 @@ def test_an_output_with_no_digest_of_the_weights_resumes(batch, echo, output, ti
     assert ids(output) == IDS
 
 
-def test_a_line_that_did_not_fit_the_pool_is_tried_again(batch, echo, output, capsys):
-    usual = echo.answer
+def test_a_record_names_what_was_in_force(batch, echo, refused, source, output, monkeypatch):
+    monkeypatch.setattr(
+        "serve.cli.batch.load_engine", lambda model, settings: echo.load(model, replace(settings, dtype="float32"))
+    )
+    write_lines(source, [chat_line("a", kv_budget=64), chat_line("b"), chat_line("c", kv_budget="auto")])
+    batch("--budget", 512)
+    records = read_records(output)
+    assert [record["intentkv"]["budget"] for record in records] == [64, 512, "auto"]
+    assert {record["intentkv"]["dtype"] for record in records} == {"float32"}
+    write_lines(output, records[:1])
+    refused("budget was 512, now 64", "--budget", 64)
+    assert batch("--budget", 512) == 0
+    assert ids(output) == ["a", "b", "c"]
 
+
+@pytest.mark.parametrize(("stream", "flag"), [("stdout", "-o"), ("stderr", "-o"), ("stdout", "--report")])
+def test_a_file_that_a_standard_stream_also_writes_is_refused(source, output, tmp_path, stream, flag):
+    command = [sys.executable, "-m", "serve.batch", source, "-o", output, "--model", "echo", flag, f"/dev/{stream}"]
+    with (log := tmp_path / "log").open("w") as file:
+        result = subprocess.run(command, cwd=ROOT, text=True, **{"stderr": subprocess.PIPE, stream: file})
+    assert result.returncode == 1
+    assert "is also standard" in (result.stderr or log.read_text())
+
+
+@pytest.mark.parametrize("part", ["prompt", "reply"])
+def test_a_line_that_did_not_fit_the_pool_is_tried_again(batch, echo, output, capsys, part):
     def answer(request, future):
-        if request.messages[0]["content"] == "b" and echo.settings.kv_memory < 2000:
+        fits = request.messages[0]["content"] != "b" or echo.settings.kv_memory >= 2000
+        if not fits and part == "prompt":
             raise RequestError("Too large.", code="kv_memory_exceeded")
-        usual(request, future)
+        future.set_result(make_reply(finish_reason="length", cut_by="max_tokens" if fits else "kv_memory"))
 
     echo.answer = answer
     output.touch(0o600)

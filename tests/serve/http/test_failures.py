@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from intentkv_jax.engine.core import EngineCore
-from serve.api import CHAT, RESPONSES
+from serve.api import CHAT, COMPLETIONS, RESPONSES
 from tests.engine.support import inside, prompts_of, session
 from tests.serve.http.support import (
     PATIENCE,
@@ -151,3 +151,10 @@ def test_a_crowd_on_a_small_pool(start, engine):
     assert counts == {"200": 57 * 3, "400": 7 * 3, "499": 7 * 3}
     assert engine.stats().evicted_pages > before.evicted_pages
     assert_nothing_leaked(engine, http)
+
+
+def test_a_reply_that_outgrows_the_pool_is_told_apart(http, engine):
+    rows = engine.limits.pool_pages // engine.limits.heads * engine.limits.page_size
+    body = {"prompt": [65] * (rows - 2), "ignore_eos": True}
+    choices = [http.post(body | {"max_tokens": most}, COMPLETIONS).json["choices"][0] for most in (1, 9)]
+    assert [(one["finish_reason"], one.get("cut_by")) for one in choices] == [("length", None), ("length", "kv_memory")]
