@@ -1,6 +1,5 @@
 """Loads a decoder from either kind of folder, and converts one kind to the other."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,10 +10,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from intentkv_jax.api.errors import ModelError
-from intentkv_jax.model.checkpoint import CHECKPOINT, read_checkpoint
+from intentkv_jax.model.checkpoint import CHECKPOINT, read_checkpoint, write_checkpoint
 from intentkv_jax.model.config import ModelConfig
 from intentkv_jax.model.decoder import Decoder
-from intentkv_jax.model.folder import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES, read_config
+from intentkv_jax.model.folder import read_config
 from intentkv_jax.model.hub import find_model
 from intentkv_jax.model.shards import place
 from intentkv_jax.model.split import TensorSplit
@@ -50,12 +49,7 @@ def convert(name_or_folder: str | Path, out: str | Path, dtype: DTypeLike | None
             for name, stored in _read_weights(source, config)
         }
         with new_folder(out) as partial:
-            CHECKPOINT.write(partial, weights)
-            # The config goes last: without it, what a kill leaves behind is not taken for a model.
-            for file in (*TOKENIZER_FILES, GENERATION_CONFIG, CONFIG):
-                if (source / file).is_file():
-                    (partial / file).parent.mkdir(exist_ok=True)
-                    shutil.copyfile(source / file, partial / file)
+            write_checkpoint(partial, weights, source)
     except OSError as error:
         raise ModelError(f"Cannot write {out}: {error}.") from error
     return out

@@ -14,9 +14,9 @@ from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import Decoder, ModelConfig
 from intentkv_jax.policies.networks import intentkv, paper
 from intentkv_jax.utils.checkpoints import Format, read_arrays
-from intentkv_jax.utils.folders import HEAD_MANIFEST
+from intentkv_jax.utils.folders import HEAD_MANIFEST, WEIGHTS
 
-HEAD = Format(HEAD_MANIFEST, version=1, remedy="train the head again")
+HEAD = Format(HEAD_MANIFEST, version=2, remedy="train the head again")
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,4 +55,7 @@ def load_head(folder: Path, policy: str, decoder: Decoder) -> RetentionHead:
     like = traverse_util.flatten_dict(jax.eval_shape(lambda: initial_params(policy, decoder.config)), sep=".")
     arrays = dict(read_arrays(folder, {name: leaf.shape for name, leaf in like.items()}))
     params = jax.device_put(traverse_util.unflatten_dict(arrays, sep="."))
-    return RetentionHead(policy, str(manifest.get("model")), manifest["fingerprint"], params)
+    head = RetentionHead(policy, str(manifest.get("model")), manifest["fingerprint"], params)
+    if head.digest != manifest.get("digest"):  # It is the only checksum that version 1 has.
+        raise ModelError(f"{folder / WEIGHTS} is damaged or replaced, by the digest in {folder / HEAD.manifest}.")
+    return head

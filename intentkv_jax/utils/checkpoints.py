@@ -1,12 +1,13 @@
-"""Folders that hold an Orbax checkpoint of named arrays, beside a manifest with the format's version.
+"""Folders that hold an Orbax checkpoint of named arrays, its checksums, and a manifest with the format's version.
 
 Orbax is slow to import, so only the functions that use it import it.
 """
 
+import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,15 @@ import jax
 import numpy as np
 
 from intentkv_jax.api.errors import ModelError
+from intentkv_jax.utils.checksums import hash_files, read_checksums, verify, write_checksums
 from intentkv_jax.utils.files import atomic_path
-from intentkv_jax.utils.folders import WEIGHTS
+from intentkv_jax.utils.folders import CHECKSUMS, WEIGHTS
 from intentkv_jax.utils.json_files import read_json
 
 GROUP_BYTES = 2**30
 """How much is restored at once: enough to read in parallel, and little beside a large model."""
+CHECKSUMS_SINCE = 2
+"""The version at which every such format gained its checksums."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +38,13 @@ class Format:
     def holds(self, folder: Path) -> bool:
         return (folder / self.manifest).exists()
 
-    def write(self, folder: Path, arrays: Mapping[str, np.ndarray | jax.Array], **fields: Any) -> None:
-        """The manifest goes last, so a folder that has one is whole. A full disk raises OSError."""
+    def write(
+        self, folder: Path, arrays: Mapping[str, np.ndarray | jax.Array], beside: Iterable[str] = (), **fields: Any
+    ) -> None:
+        """`beside` names files in the folder that the checksums are to cover too. A full disk raises OSError.
+
+        The manifest goes last, so a folder that has one is whole.
+        """
         from orbax.checkpoint import v1 as ocp
 
         try:
@@ -44,10 +53,17 @@ class Format:
             if code := re.search(r"os_error_code='(\d+)'", str(error)):  # TensorStore's way to report errno.
                 raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
             raise ModelError(f"Cannot write the checkpoint: {error}") from error
+        # Orbax notes the checkpoint's absolute path here, and never reads it. A head is made to be passed on.
+        (folder / WEIGHTS / "commit_success.txt").write_text("")
+        stored = sorted(path.relative_to(folder).as_posix() for path in (folder / WEIGHTS).rglob("*") if path.is_file())
+        manifest = json.dumps({"format_version": self.version, **fields}).encode() + b"\n"
+        own = {self.manifest: hashlib.sha256(manifest).hexdigest()}
+        write_checksums(folder, hash_files(folder, [*stored, *beside]) | own)
         with atomic_path(folder / self.manifest) as partial:
-            partial.write_text(json.dumps({"format_version": self.version, **fields}) + "\n")
+            partial.write_bytes(manifest)
 
     def read_manifest(self, folder: Path) -> dict[str, Any]:
+        """Verifies every file but the weights, which `read_arrays` verifies."""
         fields = read_json(folder / self.manifest)
         version = fields.get("format_version")
         if type(version) is not int or version < 1:
@@ -57,6 +73,12 @@ class Format:
                 f"{folder} has format version {version}, and this IntentKV reads up to {self.version}. "
                 f"Upgrade IntentKV, or {self.remedy}."
             )
+        if version >= CHECKSUMS_SINCE:
+            checksums = {name: value for name, value in read_checksums(folder).items() if not _is_weights(name)}
+            if self.manifest not in checksums:  # Its line is the last, so a list that was cut lacks it.
+                raise ModelError(f"{folder / CHECKSUMS} is missing, cut short or damaged.")
+            verify(folder, {self.manifest: checksums.pop(self.manifest)})
+            verify(folder, checksums, "If you changed it on purpose, delete that line.")
         return fields
 
 
@@ -64,6 +86,7 @@ def read_arrays(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator
     """Each array on the host in its stored dtype, so the devices that saved it do not matter."""
     from orbax.checkpoint import v1 as ocp
 
+    verify(folder, {name: value for name, value in read_checksums(folder).items() if _is_weights(name)})
     path = folder.resolve() / WEIGHTS
     with _reading(path):
         if (stored := ocp.metadata(path).metadata) is None:
@@ -85,6 +108,10 @@ def read_arrays(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator
             arrays = ocp.load(path, group)
         while arrays:
             yield arrays.popitem()
+
+
+def _is_weights(name: str) -> bool:
+    return name.startswith(f"{WEIGHTS}/")
 
 
 @contextmanager

@@ -3,7 +3,13 @@
 import os
 from pathlib import Path
 
-HEAD_MANIFEST, WEIGHTS = "head.json", "weights"
+HEAD_MANIFEST, CONVERTED_MANIFEST = "head.json", "intentkv.json"
+WEIGHTS, CHECKSUMS = "weights", "SHA256SUMS"
+# Named, since a trainer's logs or a run's output may be in the folder too.
+_MODEL_FILES = (
+    *("config.json", "generation_config.json", "tokenizer*", "chat_template.*"),
+    *("*.safetensors", f"{WEIGHTS}/**/*"),
+)
 
 
 def cache_folder() -> Path:
@@ -15,8 +21,13 @@ def locate_model(model: str) -> str:
     return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
 
 
+def model_files(folder: Path) -> list[Path]:
+    """Those that decide the model's replies. Stored digests depend on this choice and this order."""
+    return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
+
+
 def head_files(head: str | None) -> list[Path]:
-    """The manifest, then the weights' files. Nothing, if `head` is not a head's folder."""
+    """The manifest, then the head's other files. Nothing, if `head` is not a head's folder."""
     if not (head and (manifest := Path(head).expanduser() / HEAD_MANIFEST).is_file()):
         return []
-    return [manifest, *filter(Path.is_file, (manifest.parent / WEIGHTS).rglob("*"))]
+    return [manifest, *filter(Path.is_file, (manifest.parent / CHECKSUMS, *(manifest.parent / WEIGHTS).rglob("*")))]

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import shutil
+from functools import cached_property
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from intentkv_jax.api.errors import RequestError
 from intentkv_jax.utils.files import replacing, writing
 from serve.api import Call
 from serve.batch.errors import BatchError
-from serve.batch.run_config import FORMAT
+from serve.batch.run_config import FORMAT, sampled_digest
 from serve.batch.source import Line
 
 RETRIED = ("kv_memory_exceeded", "worker_died")
@@ -156,12 +157,18 @@ class Output:
         if config.get("input") != self._config["input"]:
             raise self._refusal("answers another input")
         ignored = {"format"} | ({"weights"} - (config.keys() & self._config.keys()))
+        if config.get("format") == 1 and "weights" not in ignored and config["weights"] == self._sampled_weights:
+            ignored.add("weights")
         if changes := [
             f"{name} was {config.get(name, 'unset')}, now {self._config.get(name, 'unset')}"
             for name in self._config | config
             if name not in ignored and config.get(name) != self._config.get(name)
         ]:
             raise self._refusal(f"was written with other settings ({'; '.join(changes)})")
+
+    @cached_property
+    def _sampled_weights(self) -> str:
+        return sampled_digest(Path(self._config["model"]))
 
     def _refusal(self, reason: str) -> BatchError:
         return BatchError(f"{self.path} {reason}. It is unchanged: choose another output, or remove it.")

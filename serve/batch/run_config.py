@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from intentkv_jax.api.settings import Settings
-from intentkv_jax.utils.folders import WEIGHTS, head_files, locate_model
+from intentkv_jax.utils.checksums import digest_model
+from intentkv_jax.utils.folders import head_files, locate_model, model_files
 
 FORMAT = 2
 # All other settings are taken to change the answers, so that a new one is guarded by default.
 SPEED_SETTINGS = ("kv_memory", "max_sequences", "max_step_tokens", "kernels", "compile_cache", "tensor_parallel_size")
-# Named, since a trainer's logs or this run's output may be in the folder too.
-FILES = ("config.json", "generation_config.json", "tokenizer*", "chat_template.*", "*.safetensors", f"{WEIGHTS}/**/*")
 SAMPLES, SAMPLE_BYTES = 256, 4096
 
 
@@ -29,10 +28,10 @@ def make_run_config(input_digest: str, model: str, settings: Settings) -> dict[s
     }
 
 
-def digest_model(folder: Path) -> str:
-    """Large files are sampled: training changes whole matrices, and reading them all would take as long as a load."""
+def sampled_digest(folder: Path) -> str:
+    """What records of format 1 hold as `weights`."""
     digest = hashlib.sha256()
-    for path in sorted({path for pattern in FILES for path in folder.glob(pattern) if path.is_file()}):
+    for path in model_files(folder):
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
         with path.open("rb") as file:

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.api.stats import Stats
+from intentkv_jax.utils.checksums import digest_model
 from intentkv_jax.utils.command import configure_logging
 from intentkv_jax.utils.folders import head_files, locate_model
 from serve.batch.report import describe_engine
-from serve.batch.run_config import digest_model
 from serve.batch.runner import LineRunner, Result
 from serve.batch.source import Line
 from serve.loading import load_engine

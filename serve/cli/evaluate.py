@@ -136,16 +136,16 @@ def _rows(
     with load_engine(args.model, full) as engine:
         sessions = render_sessions(engine, recorded)
         turns = sum(len(session.replies) for session in sessions)
-        key = reference_key(engine, sessions)
-        is_stored = args.reference and args.reference.exists()
-        if is_stored:
-            reference = Reference.load(args.reference, key)
+        key = None
+        if args.reference and args.reference.exists():
+            reference = Reference.load(args.reference, engine, sessions)
         else:
+            key = args.reference and reference_key(engine, sessions)
             with progress(total=turns, desc="full", unit="turn") as bar:
                 reference = Reference(*measure(engine, sessions, on_turn=bar.update), full.page_size)
     yield heading(replace(full, page_size=reference.page_size), None) | summarise(reference.sums)
     # After its row, which a disk too full for this large file must not cost.
-    if args.reference and not is_stored:
+    if key:
         reference.save(args.reference, key)
 
     for settings, budgets in others.items():

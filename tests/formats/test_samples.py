@@ -1,16 +1,24 @@
 """What a release wrote opens whole in every later one. If a test here fails, mend the reader, never the sample."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
+from intentkv_jax.api.errors import ModelError
 from intentkv_jax.chat import Chat
+from intentkv_jax.model import read_config
+from intentkv_jax.model.checkpoint import read_checkpoint, write_checkpoint
+from intentkv_jax.policies.retention_head import load_head, save_head
 from serve import cli
 from tests.engine.support import SMALL
 from tests.formats.values import BATCH, TRAINING, values
+from tests.model.oracle import load
 from train import residual
 from train.recipes import training
 
@@ -24,6 +32,12 @@ def samples(request, tmp_path, monkeypatch):
 
 def read(name):
     return json.loads(Path(name).read_text())
+
+
+def evaluate():
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
+    outputs = "--json", "again.json", "--reference", "reference.npz"
+    return cli.main(["eval", "traces.jsonl", "--policy", "full", *outputs, *BATCH, *flags])
 
 
 def test_weights_heads_and_examples_give_the_same_values(samples):
@@ -49,10 +63,27 @@ def test_a_batch_output_counts_as_done(samples):
 
 
 def test_a_reference_gives_the_same_row(samples, monkeypatch):
-    monkeypatch.setattr("intentkv_jax.engine.find_model", lambda _: samples / "model")
+    monkeypatch.setattr("intentkv_jax.model.hub._snapshot", lambda _: samples / "model")
     monkeypatch.setattr("train.evaluation.measure.measure", None)
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
-    outputs = "--json", "again.json", "--reference", "reference.npz"
-    assert cli.main(["eval", "traces.jsonl", "--policy", "full", *outputs, *BATCH, *flags]) == 0
+    assert evaluate() == 0
     (stored,), (again,) = read("rows.json"), read("again.json")
     assert stored.items() <= again.items()
+
+
+def test_a_reference_is_refused_for_other_weights(samples, monkeypatch, capsys):
+    weights = dict(read_checkpoint(samples / "model", read_config("model")))
+    (other := samples / "other").mkdir()
+    write_checkpoint(other, weights | {"embedding": 2 * weights["embedding"]}, samples / "model")
+    monkeypatch.setattr("intentkv_jax.model.hub._snapshot", lambda _: other)
+    assert evaluate() == 1
+    assert "The reference reference.npz" in capsys.readouterr().err
+
+
+def test_a_head_with_the_weights_of_another_is_refused(samples):
+    decoder, other = load("model"), samples / "other"
+    head = load_head(folder := samples / "head-intentkv", "intentkv", decoder)
+    save_head(replace(head, params=jax.tree.map(lambda leaf: leaf + 1, head.params)), other)
+    shutil.rmtree(folder / "weights")
+    shutil.move(other / "weights", folder)
+    with pytest.raises(ModelError, match=re.escape(str(folder / "weights"))):
+        load_head(folder, "intentkv", decoder)

@@ -47,13 +47,11 @@ def write_samples():
     with patch.object(Workspace, "discard"):
         succeed(residual.main, *train, "--out", "head-intentkv")
     shutil.move("head-intentkv/unfinished", "run/unfinished")
-    with patch("intentkv_jax.engine.find_model", return_value=model):
+    with patch("intentkv_jax.model.hub._snapshot", return_value=model):
         succeed(cli.main, "batch", "requests.jsonl", "-o", "replies.jsonl", "--head", "head-intentkv", *BATCH)
         outputs = "--json", "rows.json", "--reference", "reference.npz"
         succeed(cli.main, "eval", "traces.jsonl", "--policy", "full", *outputs, *BATCH)
 
-    for marker in Path().rglob("commit_success.txt"):
-        marker.write_text("")  # Orbax notes the checkpoint's absolute path here, and never reads it.
     figures = {name: np.asarray(value).tolist() for name, value in values(Path()).items()}
     Path("values.json").write_text(json.dumps(figures) + "\n")
 

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from transformers import AutoTokenizer
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import checkpoint, convert, find_model, read_generation_config
+from intentkv_jax.utils import checksums
 from tests.model.oracle import assert_same_weights, edit_json, load
 from tests.tiny import write_tiny_model
+from tests.utils.damage import flip_bit
 
 SAVE_ON_FOUR_DEVICES = """
 import sys
@@ -41,6 +44,11 @@ def original(source, tmp_path_factory):
 @pytest.fixture
 def converted(original, tmp_path):
     return shutil.copytree(original, tmp_path / "copy")
+
+
+def unlist(folder, name):
+    lines = (folder / "SHA256SUMS").read_text().splitlines(keepends=True)
+    (folder / "SHA256SUMS").write_text("".join(line for line in lines if line.split()[1] != name))
 
 
 def test_a_converted_folder_stands_in_for_its_source(source, converted, monkeypatch):
@@ -88,11 +96,11 @@ def test_an_interrupted_conversion_never_looks_complete(source, tmp_path, monkey
         # What is on disk now is what a kill would leave.
         (partial,) = tmp_path.iterdir()
         assert partial.name != "out"
-        with pytest.raises(ModelError, match="not a model's folder"):
-            find_model(partial)
+        with pytest.raises(ModelError, match="has no model"):
+            load(find_model(partial))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(shutil, "copyfile", interrupt)
+    monkeypatch.setattr("intentkv_jax.utils.checkpoints.write_checksums", interrupt)
     with pytest.raises(KeyboardInterrupt):
         convert(source, tmp_path / "out")
     assert not list(tmp_path.iterdir())
@@ -101,7 +109,7 @@ def test_an_interrupted_conversion_never_looks_complete(source, tmp_path, monkey
 @pytest.mark.parametrize(
     ("file", "changes", "cause"),
     [
-        ("intentkv.json", {"format_version": 2}, "format version 2.*Upgrade"),
+        ("intentkv.json", {"format_version": 3}, "format version 3.*Upgrade"),
         ("intentkv.json", {"format_version": None}, "no valid format_version"),
         ("config.json", {"vocab_size": 300}, r"embedding.*\(272, 64\).*\(300, 64\)"),
         ("config.json", {"num_hidden_layers": 3}, r"layers\.2.* is absent"),
@@ -110,12 +118,44 @@ def test_an_interrupted_conversion_never_looks_complete(source, tmp_path, monkey
 )
 def test_another_version_or_shape_is_refused(converted, file, changes, cause):
     edit_json(converted / file, **changes)
+    unlist(converted, "config.json")
     with pytest.raises(ModelError, match=cause):
         load(converted)
 
 
-# After one read fails, Orbax closes its event loop under the reads still in flight.
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_damaged_config_or_tokenizer_is_refused_before_it_is_read(converted):
+    for path in sorted(converted.glob("*.j*")):
+        flip_bit(path, 5)
+        with pytest.raises(ModelError, match=re.escape(str(path))):
+            find_model(converted)
+        flip_bit(path, 5)
+
+
+def test_a_file_may_be_edited_once_its_checksum_is_deleted(converted):
+    edit_json(converted / "generation_config.json", top_k=3)
+    with pytest.raises(ModelError, match="delete that line"):
+        find_model(converted)
+    unlist(converted, "generation_config.json")
+    assert read_generation_config(find_model(converted))["top_k"] == 3
+
+
+def test_the_weights_of_another_conversion_are_refused(converted, tmp_path):
+    other = convert(write_tiny_model(tmp_path / "source", "qwen2", seed=1), tmp_path / "other")
+    shutil.rmtree(converted / "weights")
+    shutil.move(other / "weights", converted)
+    with pytest.raises(ModelError, match=re.escape(str(converted / "weights"))):
+        load(converted)
+
+
+def test_a_digest_and_a_load_hash_the_weights_once(converted, monkeypatch):
+    hashed, hash_file = [], checksums._hash_file
+    monkeypatch.setattr(checksums, "_hash_file", lambda path: hashed.append(path) or hash_file(path))
+    checksums.digest_model(converted)
+    load(find_model(converted))
+    weights = [path for path in (converted / "weights").rglob("*") if path.is_file()]
+    assert sorted(path for path in hashed if path in weights) == sorted(weights)
+
+
 def test_cut_or_missing_arrays_are_reported(converted):
     largest = max((converted / "weights").rglob("*"), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[:1000])

@@ -1,6 +1,7 @@
 """The real hub client against a local server, which plays the hub or a mirror of it."""
 
 import hashlib
+import json
 import re
 import socket
 import threading
@@ -12,6 +13,7 @@ from huggingface_hub import constants
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.model import find_model
+from intentkv_jax.utils import progress
 from serve.cli import main
 from tests.model.oracle import assert_same_weights, edit_json, load
 from tests.tiny import write_shards, write_tiny_model
@@ -36,7 +38,18 @@ class Handler(BaseHTTPRequestHandler):
         return body[: len(body) // 2] if name in hub.cut else body
 
     def do_GET(self):
+        if "/tree/" in self.path or "/revision/" in self.path:
+            return self.describe()
+        if self.path.endswith(".safetensors"):
+            self.server.on_shard()
         self.wfile.write(self.do_HEAD())
+
+    def describe(self):
+        """What `hf download` asks first."""
+        files = [{"type": "file", "path": path.name, "size": 1, "oid": COMMIT} for path in self.server.folder.iterdir()]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(files if "/tree/" in self.path else {"id": NAME, "sha": COMMIT}).encode())
 
     def log_message(self, *_):
         pass
@@ -52,7 +65,7 @@ def point_at(monkeypatch, port):
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.folder, server.is_mirror = write_tiny_model(tmp_path / "served"), False
-    server.asked, server.statuses, server.cut = [], {}, set()
+    server.asked, server.statuses, server.cut, server.on_shard = [], {}, set(), lambda: None
     point_at(monkeypatch, server.server_port)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -121,10 +134,59 @@ def test_each_failure_of_a_download_is_one_line_and_a_rerun_fetches_only_the_res
     assert_same_weights(load(tmp_path / "out"), load(hub.folder))
 
 
-def test_weights_cached_by_another_program_get_their_tokenizer(hub):
-    for file in ("config.json", "model.safetensors"):
-        huggingface_hub.hf_hub_download(NAME, file)
-    assert (find_model(NAME) / "tokenizer.json").is_file()
+def test_shards_download_side_by_side_under_one_bar(hub, monkeypatch):
+    shards, bars, make = write_shards(hub.folder), [], progress.progress
+    monkeypatch.setattr(progress, "progress", lambda **options: bars.append(make(**options)) or bars[-1])
+    monkeypatch.setattr(huggingface_hub.utils.tqdm, "__init__", None)  # The client's own bars.
+    hub.on_shard = threading.Barrier(len(shards), timeout=60).wait
+    find_model(NAME)
+    size = sum(shard.stat().st_size for shard in shards)
+    assert [(bar.n, bar.total) for bar in bars] == [(size, size)]
+
+
+def test_shards_of_a_vision_tower_or_a_draft_layer_are_left_on_the_hub(hub):
+    shards, index = write_shards(hub.folder), hub.folder / "model.safetensors.index.json"
+    extras = {"model.visual.patch.weight": "vision.safetensors", "mtp.fc.weight": "draft.safetensors"}
+    edit_json(index, weight_map=json.loads(index.read_text())["weight_map"] | extras)
+    for name in extras.values():
+        (hub.folder / name).write_text("large")
+    assert sorted(path.name for path in find_model(NAME).glob("*.safetensors")) == [shard.name for shard in shards]
+    assert not set(extras.values()) & set(hub.asked)
+
+
+def cache_all_but(hub, missing):
+    """As another program would leave the cache."""
+    for path in hub.folder.iterdir():
+        if path.name != missing:
+            huggingface_hub.hf_hub_download(NAME, path.name)
+
+
+@pytest.mark.parametrize("missing", ["generation_config.json", "chat_template.jinja", "tokenizer.json", "merges.txt"])
+def test_a_file_that_another_program_left_out_is_fetched(hub, missing):
+    (hub.folder / "merges.txt").write_text("a b")
+    cache_all_but(hub, missing)
+    assert (find_model(NAME) / missing).read_bytes() == (hub.folder / missing).read_bytes()
+    hub.asked.clear()
+    find_model(NAME)
+    assert not hub.asked
+
+
+def test_offline_a_cache_serves_only_if_it_has_the_generation_config(hub, monkeypatch):
+    cache_all_but(hub, "generation_config.json")
+    with monkeypatch.context() as patch:
+        patch.setattr(constants, "HF_HUB_OFFLINE", True)
+        with pytest.raises(ModelError, match=r"no generation_config\.json.*name its folder"):
+            find_model(NAME)
+    cached = huggingface_hub.hf_hub_download(NAME, "generation_config.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert str(find_model(NAME) / "generation_config.json") == cached
+
+
+def test_a_whole_download_of_a_model_with_no_generation_config_serves_offline(hub, monkeypatch):
+    (hub.folder / "generation_config.json").unlink()
+    snapshot = huggingface_hub.snapshot_download(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert str(find_model(NAME)) == snapshot
 
 
 def test_what_the_hub_lacks_is_named(hub):

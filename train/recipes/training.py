@@ -18,6 +18,7 @@ from intentkv_jax.device import platform, sizing
 from intentkv_jax.device.programs import enable_compile_cache
 from intentkv_jax.model import Decoder, find_model, load_decoder, read_config
 from intentkv_jax.policies.retention_head import HEAD, RetentionHead, initial_params
+from intentkv_jax.utils.checksums import digest_model
 from intentkv_jax.utils.progress import progress
 from train.recipes.paper import PaperRecipe, Turns, make_turns
 from train.recipes.replicas import spread
@@ -84,7 +85,8 @@ def train(model: str, data: list[Path], out: Path, options: Options, device_coun
         return workspace.examples(count)
 
     identity = decoder.fingerprint
-    with Workspace.open(out, {"model": identity, "data": _digest(data), **asdict(options)}) as workspace:
+    inputs = {"model": identity, "weights": digest_model(folder), "data": _digest(data)}
+    with Workspace.open(out, inputs | asdict(options)) as workspace:
         if not HEAD.holds(out):  # A run may have been killed while it tidied up.
             if not (paths := gather(workspace)):
                 need = "a tool call that copies from history, past 512 tokens" if is_paper else "two assistant turns"

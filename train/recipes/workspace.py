@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,9 +17,10 @@ from intentkv_jax.policies.retention_head import HEAD, RetentionHead, save_head
 from intentkv_jax.utils.checkpoints import Format, read_arrays
 from intentkv_jax.utils.files import OutputError, new_folder, remove, replacing, writing
 from intentkv_jax.utils.json_files import read_json
+from intentkv_jax.utils.npz import read_npz
 
 WORK, RUN = "unfinished", "run.json"
-EPOCH = Format("epoch.json", version=1, remedy="train into another folder")
+EPOCH = Format("epoch.json", version=2, remedy="train into another folder")
 
 
 class TrainingError(IntentKVError):
@@ -40,9 +40,8 @@ class Stored[T](Sequence[T]):
     def __getitem__(self, index: Any) -> Any:
         path = self.paths[index]
         try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-                return self.kind(**arrays)
-        except (zipfile.BadZipFile, EOFError, ValueError) as error:
+            return self.kind(**read_npz(path))
+        except (TypeError, ValueError) as error:
             raise TrainingError(f"{path} is cut short or damaged. Delete it, and it will be made again.") from error
 
 
@@ -70,6 +69,8 @@ class Workspace:
             with writing(folder), new_folder(folder) as draft:
                 (draft / RUN).write_text(json.dumps(run))
         began = read_json(folder / RUN)
+        if began.get("format_version") == 1:  # It knows the model by its fingerprint alone.
+            began |= {"format_version": EPOCH.version, "weights": run["weights"]}
         if changed := [name for name in run if began.get(name) != run[name]]:
             raise TrainingError(
                 f"{out} holds an unfinished run with other {', '.join(changed)}. Choose another folder."
@@ -118,6 +119,7 @@ class Workspace:
             return start
         folder, shapes = self._folder / f"epoch-{epoch}", {name: leaf.shape for name, leaf in _named(start).items()}
         try:
+            EPOCH.read_manifest(folder)
             arrays = dict(read_arrays(folder, shapes))
         except ModelError as error:
             error.add_note(f"Delete {folder} to run the epochs again.")

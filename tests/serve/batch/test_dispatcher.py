@@ -208,7 +208,7 @@ def test_the_report_adds_up_the_workers(run, cluster, tmp_path):
 
 
 def test_a_head_travels_to_the_worker(cluster, tmp_path):
-    files = {"head.json": b"{}", "weights/d/0": b"\x00\x01"}
+    files = {"head.json": b"{}", "SHA256SUMS": b"sums", "weights/d/0": b"\x00\x01"}
     (tmp_path / "weights/d").mkdir(parents=True)
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)

@@ -12,6 +12,7 @@ from serve.batch.errors import BatchError
 from serve.batch.output import Output
 from tests.serve.helpers import ROOT, chat_line, encode, make_reply, read_records, write_lines
 from tests.tiny import write_tiny_model
+from tests.utils.damage import flip_bit
 
 IDS = ["a", "b", "c\u2028\u2029\x85"]
 
@@ -193,7 +194,22 @@ def test_other_weights_in_the_same_folder_are_refused(batch, refused, tmp_path):
     batch("--model", model)
     (write_tiny_model(model) / "train.log").write_text("Saved again.")
     assert batch("--model", model) == 0
-    write_tiny_model(model, seed=1)
+    flip_bit(model / "model.safetensors", -1)
+    refused("weights was", "--model", model)
+
+
+def test_records_of_format_1_know_the_weights_by_samples(batch, refused, output, tmp_path):
+    (model := tmp_path / "model").mkdir()
+    (model / "model.safetensors").write_bytes(bytes(range(251)) * 9000)
+    batch("--model", model)
+    first, *_ = read_records(output)
+    del first["intentkv"]["flags"]
+    first["intentkv"] |= {"format": 1, "weights": "86780e09fad0937c"}
+    write_lines(output, [first])
+    assert batch("--model", model) == batch("--model", model) == 0
+    assert ids(output) == IDS
+    write_lines(output, [first])
+    flip_bit(model / "model.safetensors", 0)
     refused("weights was", "--model", model)
 
 

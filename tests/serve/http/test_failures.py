@@ -4,13 +4,15 @@ import contextlib
 import logging
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import pytest
 
+from intentkv_jax.api.reply import Delta
 from intentkv_jax.engine.core import EngineCore
 from serve.api import CHAT, COMPLETIONS, RESPONSES
 from tests.engine.support import inside, prompts_of, session
+from tests.serve.helpers import make_reply
 from tests.serve.http.support import (
     PATIENCE,
     Answer,
@@ -153,8 +155,21 @@ def test_a_crowd_on_a_small_pool(start, engine):
     assert_nothing_leaked(engine, http)
 
 
-def test_a_reply_that_outgrows_the_pool_is_told_apart(http, engine):
-    rows = engine.limits.pool_pages // engine.limits.heads * engine.limits.page_size
-    body = {"prompt": [65] * (rows - 2), "ignore_eos": True}
-    choices = [http.post(body | {"max_tokens": most}, COMPLETIONS).json["choices"][0] for most in (1, 9)]
-    assert [(one["finish_reason"], one.get("cut_by")) for one in choices] == [("length", None), ("length", "kv_memory")]
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+def test_a_reply_that_outgrew_the_pool_is_told_apart(http, engine, monkeypatch, path, stream):
+    def answer(cut_by):
+        def submit(request, on_delta):
+            (future := Future()).set_result(reply := make_reply(finish_reason="length", cut_by=cut_by))
+            if on_delta:
+                on_delta(Delta(content=reply.content, reply=reply))
+            return future
+
+        monkeypatch.setattr(engine, "submit", submit)
+        body = {CHAT: {"messages": user("Hi")}, COMPLETIONS: {"prompt": "Hi"}, RESPONSES: {"input": "Hi"}}[path]
+        answered = http.post(body | {"stream": stream}, path)
+        last = answered.events[-1] if stream else answered.json
+        return last.get("response", last) if path == RESPONSES else last["choices"][0]
+
+    assert answer("kv_memory")["cut_by"] == "kv_memory"
+    assert "cut_by" not in answer("max_tokens")

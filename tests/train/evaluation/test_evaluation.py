@@ -1,5 +1,6 @@
 import argparse
 import json
+import shutil
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from serve.cli import evaluate, main
 from tests.engine.oracle import masked_pass
 from tests.engine.support import SMALL, dense, text
 from tests.tiny import write_tiny_model
+from tests.utils.damage import flip_bit
 from train.evaluation.arguments import find_arguments
 from train.evaluation.intervals import estimate
 from train.evaluation.scoring import BLOCK, score
@@ -129,6 +131,15 @@ def test_rows_plot_and_reference(run, tmp_path, capsys):
     for flag, cause in (("--sessions=2", "tokens"), ("--yarn-factor=2", "RoPE"), ("--dtype=bfloat16", "dtype")):
         run(flag, *reference, status=1)
         assert cause in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_reference_is_refused_after_one_bit_of_the_weights_changed(run, model, tmp_path, capsys):
+    copy = shutil.copytree(model, tmp_path / "model")
+    flags = "--model", copy, "--policy=full", "--sessions=1", "--reference", tmp_path / "full.ref"
+    run(*flags)
+    flip_bit(copy / "model.safetensors", -4)
+    run(*flags, status=1)
+    assert "digest of the model's files" in capsys.readouterr().err
 
 
 def test_another_file_is_not_taken_for_a_reference(run, tmp_path, capsys):

@@ -91,7 +91,7 @@ def digest(tiny, tmp_path):
     decoder = load(tiny)
 
     def digest(out):
-        assert sorted(path.name for path in (tmp_path / out).glob("[!.]*")) == ["head.json", "weights"]
+        assert sorted(path.name for path in (tmp_path / out).glob("[!.]*")) == ["SHA256SUMS", "head.json", "weights"]
         return load_head(tmp_path / out, "intentkv", decoder).digest
 
     return digest
@@ -153,6 +153,9 @@ def test_training_resumes_after_a_full_disk_at_each_stage_and_after_cut_files(ru
 def test_convert_prints_one_line_for_a_cut_file_or_a_full_disk(tiny, tmp_path):
     data = convert(tiny, tmp_path / "data")
     index = shutil.copytree(data, tmp_path / "index")
+    for folder in (data, index):  # As in version 1, where it is Orbax that meets the damage.
+        (folder / "SHA256SUMS").unlink()
+        (folder / "intentkv.json").write_text('{"format_version": 1}')
     os.truncate(index / "weights" / "state" / "manifest.ocdbt", 50)
     cut_largest(data)
     shard = cut_largest(shutil.copytree(tiny, tmp_path / "safetensors"))
