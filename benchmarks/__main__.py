@@ -26,6 +26,7 @@ def gpu_parts(data: Path | None, short: bool) -> Iterator[Part]:
     yield "research", ["peers.hugging_face"]
     if short:
         return
+    yield "long", ["research", "--workload", "long", "--policy", "intentkv", "--short", "--profile"]
     yield "experts", ["experts"]
     yield "first_start", ["first_start"]
     yield "session_length", ["session_length"]

@@ -1,17 +1,18 @@
-"""The device's copy bandwidth and matrix-product rate, and from them the most that any engine can do on `research`."""
+"""The device's copy bandwidth and matrix-product rate, and from them the most that any engine can do on a workload."""
 
 import json
 import math
 import time
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.shapes import QWEN3_8B
-from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, TURNS, mean_rows
+from benchmarks.shapes import shape_config
+from benchmarks.workloads import INPUT, OUTPUT, SYSTEM, WORKLOADS, Workload
 from intentkv_jax.device.programs import compiler_options
 from intentkv_jax.model import ModelConfig
 from pallas_kernels import Backend
@@ -38,7 +39,10 @@ def copy_bandwidth() -> float:
 
 
 def _layer_weights(config: ModelConfig) -> int:
-    return sum(math.prod(one.shape) for name, one in config.weights.items() if name.startswith("layers."))
+    """Those that one token is multiplied by."""
+    used = config.moe.per_token / config.moe.experts if config.moe else 1
+    shapes = [one.shape for name, one in config.weights.items() if name.startswith("layers.")]
+    return int(sum(math.prod(shape) * (used if len(shape) == 3 else 1) for shape in shapes))
 
 
 def prefill_flops(config: ModelConfig, tokens: float, keys: float) -> float:
@@ -48,32 +52,36 @@ def prefill_flops(config: ModelConfig, tokens: float, keys: float) -> float:
     )
 
 
-def limit(config: ModelConfig, budget: float, bandwidth: float, flops: float) -> float:
+def limit(workload: Workload, budget: float, bandwidth: float, flops: float) -> float:
     """Turns per second for a perfect 16-bit engine that hides all arithmetic behind reads, or the reverse.
 
-    The shared system prompt costs nothing to store or read.
+    The shared system prompt costs nothing to store or read. A recurrent state is held once, read and written.
     """
+    config, pool, state = shape_config(workload.shape), workload.pool_bytes, 0
+    if net := config.delta_net:
+        state = 4 * (len(config.blocks) - config.attention_layers) * net.value_heads * net.key_dim * net.value_dim
     row_bytes = 4 * config.attention_layers * config.num_kv_heads * config.head_dim
     weight_bytes = 2 * (_layer_weights(config) + config.vocab_size * config.hidden_size)
-    reading = OUTPUT * (weight_bytes + POOL_BYTES) / bandwidth * mean_rows(budget) * row_bytes / POOL_BYTES
+    sessions = pool / (workload.mean_rows(budget) * row_bytes + state)
+    reading = OUTPUT * ((weight_bytes + pool) / sessions + state) / bandwidth
     # An input is computed before its prune point, so it sees the previous turn whole.
-    unpruned = sum(min(budget, turn * (INPUT + OUTPUT)) + INPUT + OUTPUT for turn in range(TURNS - 1)) / TURNS
+    turn = INPUT + OUTPUT
+    unpruned = sum(min(budget, index * turn) + turn for index in range(workload.turns - 1)) / workload.turns
     arithmetic = prefill_flops(config, INPUT, SYSTEM + unpruned + INPUT / 2) + prefill_flops(config, OUTPUT, 0)
     return 1 / max(reading, arithmetic / flops)
 
 
 def main() -> None:
-    config, key = ModelConfig.from_dict(QWEN3_8B), jax.random.key(0)
     bandwidth = copy_bandwidth() / 1e12
-    w = jax.random.normal(key, (24576, 4096), jnp.bfloat16)
+    w = jax.random.normal(jax.random.key(0), (24576, 4096), jnp.bfloat16)
     x = w[:4096]
-    product = jax.jit(lambda x, w: x @ w.T, compiler_options=compiler_options(Backend.choose()))
+    multiply = jax.jit(lambda x, w: x @ w.T, compiler_options=compiler_options(Backend.choose()))
     # Long enough for the chip to reach its power limit, as it does under an engine.
-    flops = 2 * len(x) * w.size / seconds(product, x, w, repeats=300) / 1e12
+    flops = 2 * len(x) * w.size / seconds(multiply, x, w, repeats=300) / 1e12
     print(json.dumps({"device": jax.devices()[0].device_kind, "tb_per_second": bandwidth, "tflop_per_second": flops}))
-    for budget in BUDGETS:
-        most = limit(config, budget or math.inf, bandwidth * 1e12, flops * 1e12)
-        print(json.dumps({"budget": budget, "turns_per_second": most}))
+    for (name, workload), budget in product(WORKLOADS.items(), BUDGETS):
+        most = limit(workload, budget or math.inf, bandwidth * 1e12, flops * 1e12)
+        print(json.dumps({"workload": name, "budget": budget, "turns_per_second": most}))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import numpy as np
 from benchmarks import research
 from benchmarks.random_qwen import random_engine
 from benchmarks.shapes import QWEN3_8B, SHAPES
-from benchmarks.workloads import POOL_BYTES
+from benchmarks.workloads import RESEARCH
 from intentkv_jax.cache.limits import Limits
 from intentkv_jax.device import sizing
 from intentkv_jax.device.paged_cache import PagedCache
@@ -28,8 +28,8 @@ LIMITS = Limits(
     placement=np.arange(288)[None],
     page_size=16,
     page_bytes=8192,
-    pool_pages=int(POOL_BYTES // 8192),
-    max_model_len=research.CONTEXT,
+    pool_pages=int(RESEARCH.pool_bytes // 8192),
+    max_model_len=RESEARCH.context,
     max_sequences=128,
     step_sizes=sizing.ACCELERATOR_STEPS,
     mixed_step=256,
@@ -58,9 +58,9 @@ def main() -> None:
         patch.object(Programs, "__getitem__", lambda programs, key: stand_in(programs, key)),
         random_engine("narrow", "intentkv") as engine,
     ):
-        asyncio.run(research.measure(engine, 4096, seconds=3, short=True))  # This traces the programs.
+        asyncio.run(research.measure(engine, RESEARCH, 4096, seconds=3, short=True))  # This traces the programs.
         for budget in (8192, 2048):
-            result = asyncio.run(research.measure(engine, budget, seconds=8, short=True))
+            result = asyncio.run(research.measure(engine, RESEARCH, budget, seconds=8, short=True))
             print(json.dumps({name: result[name] for name in ("budget", "sessions", "step_ms")}), flush=True)
 
 

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.random_weights import random_decoder
-from benchmarks.shapes import QWEN3_SAMPLING, SHAPES, shape_chat
+from benchmarks.shapes import QWEN3_SAMPLING, shape_chat, shape_config
 from intentkv_jax import Engine, Settings
 from intentkv_jax.chat import Chat
 from intentkv_jax.device import platform
 from intentkv_jax.device.sizing import choose_dtype
 from intentkv_jax.engine.balance import balance
-from intentkv_jax.model import Decoder, ModelConfig
+from intentkv_jax.model import Decoder
 from intentkv_jax.policies import Candidates, Scores
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
@@ -36,7 +36,7 @@ class Uneven(IntentKV):
 
 def shape_decoder(shape: str, devices: int = 1) -> Decoder:
     platform.initialise()
-    return random_decoder(ModelConfig.from_dict(SHAPES[shape], yarn_factor=4), choose_dtype("auto"), devices=devices)
+    return random_decoder(shape_config(shape), choose_dtype("auto"), devices=devices)
 
 
 def random_engine(shape: str, policy: str, chat: Chat | None = None, **settings: Any) -> Engine:

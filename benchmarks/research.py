@@ -1,7 +1,7 @@
 """Turns per second on long research sessions that fill the pool.
 
-A shared 1,000-token system prompt, then 20 turns of 2,600 tokens in and 500 out. Sessions start spread evenly over
-their turns, and one that ends is replaced by a new one.
+A shared 1,000-token system prompt, then turns of 2,600 tokens in and 500 out: 20 at Qwen3-8B's shape in `research`, and
+60 at Qwen3.5-27B's in `long`. Sessions start spread evenly over their turns, and one that ends is replaced.
 """
 
 import argparse
@@ -15,20 +15,21 @@ import numpy as np
 from benchmarks.profile import profile
 from benchmarks.random_qwen import random_engine
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, TURNS, Transcript, mean_rows
+from benchmarks.workloads import INPUT, OUTPUT, SYSTEM, WORKLOADS, Transcript, Workload
 from intentkv_jax import Engine
 from intentkv_jax.policies.registry import POLICIES
 
-CONTEXT = 65536
 PROFILE_SECONDS = 2
 FILL = 0.95
 """The share of the pool that the sessions hold on average. The rest absorbs their peaks."""
 
 
-def sessions_that_fit(engine: Engine, budget: int) -> int:
+def sessions_that_fit(engine: Engine, workload: Workload, budget: int) -> int:
     limits = engine.limits
     rows = limits.pool_columns * limits.page_size - SYSTEM
-    return min(max(int(FILL * rows / mean_rows(budget)), 1), limits.max_sequences)
+    # A hybrid holds its running state, and a copy at its last prune point.
+    each = workload.mean_rows(budget) + 2 * limits.state_columns * limits.page_size
+    return min(max(int(FILL * rows / each), 1), limits.max_sequences)
 
 
 def _session(engine: Engine, seed: int, turns: int) -> Transcript:
@@ -41,24 +42,26 @@ def _session(engine: Engine, seed: int, turns: int) -> Transcript:
     return transcript
 
 
-async def measure(engine: Engine, budget: int, seconds: float, short: bool, profiled: bool = False) -> dict:
-    sessions = sessions_that_fit(engine, budget)
+async def measure(
+    engine: Engine, workload: Workload, budget: int, seconds: float, short: bool, profiled: bool = False
+) -> dict:
+    sessions = sessions_that_fit(engine, workload, budget)
     seeds, settled = itertools.count(budget * 10**6), set()
 
     async def agent(transcript: Transcript, turn: int, length: int) -> None:
         while True:
             reply = await engine.agenerate(transcript.tokens, max_tokens=length, ignore_eos=True, kv_budget=budget)
             settled.add(asyncio.current_task())
-            turn, length = (turn + 1) % TURNS, OUTPUT
+            turn, length = (turn + 1) % workload.turns, OUTPUT
             if turn:
                 transcript.extend(reply.token_ids)
                 transcript.ask(INPUT)
             else:
                 transcript = _session(engine, next(seeds), 0)
 
-    turns = [index * TURNS // sessions for index in range(sessions)]
+    turns = [index * workload.turns // sessions for index in range(sessions)]
     # Past the budget, more history changes a session's positions but not its live rows.
-    most = budget // (INPUT + OUTPUT) + 1 if short else TURNS
+    most = budget // (INPUT + OUTPUT) + 1 if short else workload.turns
     transcripts = [_session(engine, next(seeds), min(turn, most)) for turn in turns]
     await engine.agenerate_many([transcript.tokens for transcript in transcripts[::-1]], max_tokens=1, kv_budget=budget)
     # The first replies are cut short, so that the sessions are spread within a turn too.
@@ -99,23 +102,28 @@ async def measure(engine: Engine, budget: int, seconds: float, short: bool, prof
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--shape", choices=SHAPES, default="qwen3-8b")
+    add("--workload", choices=WORKLOADS, default="research")
+    add("--shape", choices=SHAPES, help="in place of the workload's own")
     add("--policy", nargs="+", choices=POLICIES, default=["intentkv", "full"])
     add("--budget", type=int, nargs="+", default=[8192, 2048])
-    add("--kv-memory", type=float, default=POOL_BYTES, help="bytes a device")
+    add("--kv-memory", type=float, help="bytes a device, in place of the workload's own")
     add("--tensor-parallel-size", type=int, default=1)
     add("--seconds", type=float, default=60)
     add("--short", action="store_true", help="start sessions with only the history that fills their budget")
     add("--profile", action="store_true", help="say where a GPU's time goes in the last run")
     args = parser.parse_args()
-    settings = {"kv_memory": int(args.kv_memory), "tensor_parallel_size": args.tensor_parallel_size}
+    workload = WORKLOADS[args.workload]
+    settings = {
+        "kv_memory": int(args.kv_memory or workload.pool_bytes),
+        "tensor_parallel_size": args.tensor_parallel_size,
+    }
     for policy in args.policy:
-        with random_engine(args.shape, policy, max_model_len=CONTEXT, **settings) as engine:
+        with random_engine(args.shape or workload.shape, policy, max_model_len=workload.context, **settings) as engine:
             engine.warm_up()
-            budgets = args.budget if engine.policy.evicts else [CONTEXT]
+            budgets = args.budget if engine.policy.evicts else [workload.context]
             for budget in budgets:
                 profiled = args.profile and (policy, budget) == (args.policy[-1], budgets[-1])
-                result = asyncio.run(measure(engine, budget, args.seconds, args.short, profiled))
+                result = asyncio.run(measure(engine, workload, budget, args.seconds, args.short, profiled))
                 print(json.dumps(result | {"compile_seconds": engine.stats().compile_seconds}), flush=True)
 
 

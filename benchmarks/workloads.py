@@ -13,19 +13,31 @@ from intentkv_jax.cache.prefix import common_length
 from intentkv_jax.chat import Chat
 from train.traces import read_traces, render
 
-SYSTEM, TURNS, INPUT, OUTPUT = 1000, 20, 2600, 500
-"""`research`: a shared system prompt, then turns of so many tokens in and out."""
-POOL_BYTES = 55e9
+SYSTEM, INPUT, OUTPUT = 1000, 2600, 500
+"""A shared system prompt, then turns of so many tokens in and out."""
 
 
-def mean_history(budget: float) -> float:
-    """Over the turns of `research`."""
-    return sum(min(budget, turn * (INPUT + OUTPUT)) for turn in range(TURNS)) / TURNS
+@dataclass(frozen=True)
+class Workload:
+    shape: str
+    turns: int
+    pool_bytes: float
+    """What the weights leave of 70 GB."""
+
+    @property
+    def context(self) -> int:
+        return 1 << (SYSTEM + self.turns * (INPUT + OUTPUT)).bit_length()
+
+    def mean_history(self, budget: float) -> float:
+        return sum(min(budget, turn * (INPUT + OUTPUT)) for turn in range(self.turns)) / self.turns
+
+    def mean_rows(self, budget: float) -> float:
+        """What a session holds beside the system prompt."""
+        return self.mean_history(budget) + INPUT + OUTPUT / 2
 
 
-def mean_rows(budget: float) -> float:
-    """What a session of `research` holds beside the system prompt."""
-    return mean_history(budget) + INPUT + OUTPUT / 2
+RESEARCH = Workload("qwen3-8b", 20, 55e9)
+WORKLOADS = {"research": RESEARCH, "long": Workload("qwen3.5-27b", 60, 18.8e9)}
 
 
 class Transcript:

@@ -21,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache, Generat
 
 from benchmarks.replay import YARN_CONTEXT, Generate
 from benchmarks.shapes import SHAPES
-from benchmarks.workloads import INPUT, OUTPUT, POOL_BYTES, SYSTEM, Script, mean_history, mean_rows, shared_length
+from benchmarks.workloads import INPUT, OUTPUT, RESEARCH, SYSTEM, Script, shared_length
 from intentkv_jax.chat import Chat
 
 DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
@@ -88,12 +88,12 @@ def continuous_batching(args: argparse.Namespace, _: Chat, __: Sequence[Script])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
-    parser.add_argument("--kv-memory", type=float, default=POOL_BYTES, help="bytes")
+    parser.add_argument("--kv-memory", type=float, default=RESEARCH.pool_bytes, help="bytes")
     args = parser.parse_args()
     model = load(None, args.shape)
-    config, history = model.config, SYSTEM + int(mean_history(math.inf))
+    config, history = model.config, SYSTEM + int(RESEARCH.mean_history(math.inf))
     row_bytes = 2 * DTYPE.itemsize * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    sessions = int(args.kv_memory / row_bytes / (SYSTEM + mean_rows(math.inf)))
+    sessions = int(args.kv_memory / row_bytes / (SYSTEM + RESEARCH.mean_rows(math.inf)))
     prompts = torch.randint(config.vocab_size, (sessions, history + INPUT), device=DEVICE)
     _generate(model, prompts[:, :64], DynamicCache(), 2)
     cache, rows = DynamicCache(), (2, sessions, config.num_key_value_heads, history, config.head_dim)
