@@ -3,15 +3,32 @@
 The figures are those of XLA's own target specifications.
 """
 
+import os
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from typing import Any
 
 import jax
 from jax.experimental import topologies
 
+from intentkv_jax.device.platform import MEMORY_FRACTION, DeviceError
+
+
+def leave_gpus_alone() -> None:
+    """Call this before JAX starts. The process then compiles alike with or without a GPU, and takes none's memory."""
+    if not entry_points(group="jax_plugins"):
+        raise DeviceError("Compiling for a GPU needs JAX's CUDA plugin. Install the cuda extra.")
+    os.environ.update(JAX_PLATFORMS="cpu", CUDA_VISIBLE_DEVICES="", JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
+    jax.config.update("jax_platforms", "cpu")
+    # A program that came from the cache would leave no dumps.
+    jax.config.update("jax_enable_compilation_cache", False)
+
 
 @dataclass(frozen=True)
 class Card:
+    """It has the attributes of a device that `Backend.choose` reads."""
+
+    platform = "gpu"
     name: str
     generation: int
     """The major compute capability."""
@@ -24,18 +41,24 @@ class Card:
     shared_memory: int = 233_472
 
     @property
-    def architecture(self) -> str:
-        return f"sm_{self.generation}0" + "a" * (self.generation >= 9)
+    def compute_capability(self) -> str:
+        return f"{self.generation}.0"
+
+    @property
+    def usable_memory(self) -> int:
+        return int(self.memory * MEMORY_FRACTION)
 
     def devices(self, count: int = 1) -> list[Any]:
         """They take shardings and compile programs, but hold no array and run nothing."""
         jax.devices()  # Loads the plugin.
-        features = "ACCELERATED_FEATURES" if self.architecture.endswith("a") else "NONE"
+        features = "ACCELERATED_FEATURES" if self.generation >= 9 else "NONE"
+        # XLA schedules for the allocator's limit, and where there is no allocator, for four fifths of this figure.
+        memory = self.usable_memory * 5 // 4
         target = f"""
             platform_name: "CUDA" device_description_str: "{self.name}" dnn_version_info {{ major: 9 minor: 10 }}
             gpu_device_info {{
                 cuda_compute_capability {{ major: {self.generation} feature_extension: {features} }}
-                device_memory_size: {self.memory} memory_bandwidth: {self.bandwidth} l2_cache_size: {self.l2_cache}
+                device_memory_size: {memory} memory_bandwidth: {self.bandwidth} l2_cache_size: {self.l2_cache}
                 clock_rate_ghz: {self.clock_ghz} core_count: {self.cores} fpus_per_core: {self.fpus_per_core}
                 shared_memory_per_core: {self.shared_memory} shared_memory_per_block: 49152
                 shared_memory_per_block_optin: {self.shared_memory - 1024}

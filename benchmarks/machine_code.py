@@ -33,15 +33,10 @@ class MachineCode:
     compiled: jax.stages.Compiled
     launches: int
     """Kernels, library calls, copies and collectives. The body of a loop counts once."""
-    xla_kernels: list[Kernel]
-    pallas_kernels: list[Kernel]
-    """A process compiles each of these once, so it is listed only for the first program that has it."""
+    kernels: list[Kernel]
+    """XLA's own. `pallas_kernels` gives the others."""
     written: dict[str, int]
     """The bytes of each value that has a buffer of its own, and is not computed in that of an argument."""
-
-    @property
-    def spills(self) -> list[Kernel]:
-        return [kernel for kernel in self.pallas_kernels + self.xla_kernels if kernel.spilled_bytes]
 
     def copies_of(self, sizes: Collection[int]) -> list[str]:
         """Values as large as an argument of one of these sizes, or as half of it (its keys) or twice (widened)."""
@@ -49,11 +44,10 @@ class MachineCode:
 
 
 def compile_for_gpu(compile_with: Callable[[dict[str, Any]], jax.stages.Compiled]) -> MachineCode:
-    """`compile_with` compiles one program with some more compiler options. One thread at a time may call this."""
+    """`compile_with` compiles one program with some more compiler options."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        with _pallas_reports(folder / "pallas"):
-            compiled = compile_with({"xla_dump_to": name, "xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": "ptx"})
+        compiled = compile_with({"xla_dump_to": name, "xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": "ptx"})
         (thunks,), (buffers,) = folder.glob("*thunk_sequence.txt"), folder.glob("*buffer-assignment.txt")
         kinds = re.findall(r"^\s*(?:\d+: )?k(\w+)", thunks.read_text(), re.MULTILINE)
         with ThreadPoolExecutor(os.cpu_count()) as threads:
@@ -62,21 +56,30 @@ def compile_for_gpu(compile_with: Callable[[dict[str, Any]], jax.stages.Compiled
             compiled,
             sum(kind not in CONTROL_FLOW for kind in kinds),
             [kernel for kernels in xla for kernel in kernels],
-            _kernels((folder / "pallas").read_text()),
             _written(buffers.read_text()),
         )
 
 
 @contextmanager
-def _pallas_reports(path: Path) -> Iterator[None]:
-    """Mosaic prints the assembler's report from C++, so the file takes the place of the process's standard output."""
+def pallas_kernels() -> Iterator[list[Kernel]]:
+    """When the block ends, the list has the Pallas kernels that it compiled. A process compiles each of them once.
+
+    Mosaic prints the assembler's report from C++, so a file takes the place of the process's standard output.
+    """
+    kernels: list[Kernel] = []
     sys.stdout.flush()
-    with path.open("w") as file, os.fdopen(os.dup(1)) as stdout, patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+    with (
+        tempfile.TemporaryFile("w+") as file,
+        os.fdopen(os.dup(1)) as stdout,
+        patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"),
+    ):
         os.dup2(file.fileno(), 1)
         try:
-            yield
+            yield kernels
         finally:
             os.dup2(stdout.fileno(), 1)
+        file.seek(0)
+        kernels += _kernels(file.read())
 
 
 @cache

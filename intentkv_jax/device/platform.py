@@ -26,6 +26,8 @@ from pallas_kernels.experts import experts_path
 
 logger = logging.getLogger("intentkv")
 
+MEMORY_FRACTION = 0.92
+"""The share of a GPU's memory that the process takes. JAX's own default is three quarters."""
 VERDICT_VERSION = 1
 
 type Checks = Mapping[str, partial[None]]
@@ -38,9 +40,8 @@ class DeviceError(IntentKVError):
 @cache
 def initialise() -> None:
     """Call this before the first use of a device."""
-    # JAX takes three quarters of a GPU unless it is told otherwise.
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     asked = {name.strip() for name in (jax.config.jax_platforms or "").split(",")} - {""}
     needs_gpu = bool(asked & {"cuda", "gpu"})
     if (built_for := _cuda_plugin()) is None or (asked and not needs_gpu):

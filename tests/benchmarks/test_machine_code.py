@@ -9,7 +9,7 @@ import pytest
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from benchmarks.cards import CARDS
-from benchmarks.machine_code import compile_for_gpu
+from benchmarks.machine_code import compile_for_gpu, pallas_kernels
 from pallas_kernels import Backend, Segments, gather_pages, paged_attention, plan_attention, rule_scores
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.mosaic_gpu import launch
@@ -32,7 +32,13 @@ def ints(*shape):
 
 
 def machine_code(function, *args, **options):
-    return compile_for_gpu(jax.jit(function, **options).trace(*args).lower().compile)
+    with pallas_kernels() as kernels:
+        code = compile_for_gpu(jax.jit(function, **options).trace(*args).lower().compile)
+    return code, kernels
+
+
+def spills(code, kernels):
+    return [kernel for kernel in code.kernels + kernels if kernel.spilled_bytes]
 
 
 @pytest.mark.parametrize(
@@ -47,9 +53,9 @@ def machine_code(function, *args, **options):
 )
 def test_finds_a_copy_of_the_pool(function, donated, copied):
     pool = array(1000, 2, 16, 128)
-    code = machine_code(function, pool, ints(4), donate_argnums=donated)
+    code, kernels = machine_code(function, pool, ints(4), donate_argnums=donated)
     assert bool(code.copies_of([2 * pool.size])) == copied
-    assert code.launches >= len(code.xla_kernels) > 0 and not code.spills
+    assert code.launches >= len(code.kernels) > 0 and not spills(code, kernels)
 
 
 def test_finds_a_spill():
@@ -58,8 +64,8 @@ def test_finds_a_spill():
         out_ref[...] = jax.lax.fori_loop(0, x_ref[0, 0].astype(int), lambda _, x: x * x + 1, x)
 
     x = array(64, 640, dtype=jnp.float32)
-    code = machine_code(launch(hold_too_much, 1, jax.ShapeDtypeStruct(x.shape, x.dtype), [], False), x)
-    assert [(kernel.name, kernel.registers) for kernel in code.spills] == [("hold_too_much", 255)]
+    found = machine_code(launch(hold_too_much, 1, jax.ShapeDtypeStruct(x.shape, x.dtype), [], False), x)
+    assert [(kernel.name, kernel.registers) for kernel in spills(*found)] == [("hold_too_much", 255)]
 
 
 @pytest.mark.parametrize(("kv_heads", "group", "dim"), [(4, 6, 256), (1, 8, 256), (4, 4, 128)])
@@ -71,10 +77,10 @@ def test_the_pool_kernels_do_not_spill(kv_heads, group, dim):
 
     segments = Segments(ints(16), ints(16), ints(16, kv_heads), ints(16, kv_heads))
     q, pool = array(16, kv_heads * group, dim), array(10**6, 2, 16, dim)
-    code = machine_code(run, q, pool, ints(2**20), segments, array(kv_heads, group, dim), ints(64, 4))
-    assert "attend_item" in {kernel.name for kernel in code.pallas_kernels}
+    code, kernels = machine_code(run, q, pool, ints(2**20), segments, array(kv_heads, group, dim), ints(64, 4))
+    assert "attend_item" in {kernel.name for kernel in kernels}
     assert code.compiled.as_text().count('custom_call_target="mosaic_gpu') == 3
-    assert not code.spills and not code.copies_of([2 * pool.size])
+    assert not spills(code, kernels) and not code.copies_of([2 * pool.size])
 
 
 def test_the_experts_do_not_spill_and_are_not_copied():
@@ -85,6 +91,6 @@ def test_the_experts_do_not_spill_and_are_not_copied():
         ints(128, 8),
         array(128, 8, dtype=jnp.float32),
     )
-    code = machine_code(lambda *args: routed_experts(*args, HOPPER), *args)
-    assert [kernel.name for kernel in code.pallas_kernels] == ["multiply_tile"] * 2
-    assert not code.spills and code.compiled.memory_analysis().temp_size_in_bytes < 2**25
+    code, kernels = machine_code(lambda *args: routed_experts(*args, HOPPER), *args)
+    assert [kernel.name for kernel in kernels] == ["multiply_tile"] * 2
+    assert not spills(code, kernels) and code.compiled.memory_analysis().temp_size_in_bytes < 2**25
