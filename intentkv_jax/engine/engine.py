@@ -32,7 +32,15 @@ from intentkv_jax.engine.core import EngineCore
 from intentkv_jax.engine.inputs import InputProcessor
 from intentkv_jax.engine.probe import Probe, ProbeRecorder
 from intentkv_jax.engine.thread import EngineThread
-from intentkv_jax.model import Decoder, find_model, load_decoder, read_config, read_generation_config
+from intentkv_jax.model import (
+    Decoder,
+    ModelConfig,
+    TensorSplit,
+    find_model,
+    load_decoder,
+    read_config,
+    read_generation_config,
+)
 from intentkv_jax.model.mesh import WHOLE
 from intentkv_jax.policies import Policy
 from intentkv_jax.policies.registry import LEARNED, check_policy, create_policy
@@ -47,6 +55,14 @@ def choose_policy(settings: Settings, decoder: Decoder, chat: Chat, backend: Bac
     if settings.head is not None:
         return create_policy(settings, load_head(Path(settings.head).expanduser(), settings.policy, decoder))
     return create_policy(settings, default_head(decoder, chat, backend) if settings.policy in LEARNED else None)
+
+
+def _checked_config(settings: Settings, folder: Path) -> ModelConfig:
+    """Refuses all that `config.json` alone rules out, so that no weights are downloaded for it."""
+    config = read_config(folder, yarn_factor=settings.yarn_factor, yarn_original_length=settings.yarn_original_length)
+    sizing.check_context(settings, config)
+    TensorSplit.over(config, settings.tensor_parallel_size)
+    return config
 
 
 class Engine(Client):
@@ -120,12 +136,9 @@ class Engine(Client):
             fields["head"] = os.fspath(fields["head"])
         settings = Settings(**fields)
         check_policy(settings)
-        folder = find_model(os.fspath(model))
-        config = read_config(
-            folder, yarn_factor=settings.yarn_factor, yarn_original_length=settings.yarn_original_length
-        )
-        sizing.check_context(settings, config)
         platform.initialise()
+        folder = find_model(os.fspath(model), check=partial(_checked_config, settings))
+        config = _checked_config(settings, folder)
         chat, generation_config = Chat.from_folder(folder), read_generation_config(folder)
         decoder = load_decoder(folder, config, sizing.choose_dtype(settings.dtype), settings.tensor_parallel_size)
         if decoder.split.shards > 1:

@@ -33,8 +33,11 @@ OPTIONAL_FILES = (GENERATION_CONFIG, *TOKENIZER_FILES)
 PARALLEL_DOWNLOADS = 8
 
 
-def find_model(name_or_folder: str | Path) -> Path:
-    """The absolute path of the model's folder. A hub model is downloaded once, and then needs no network."""
+def find_model(name_or_folder: str | Path, check: Callable[[Path], object] = read_config) -> Path:
+    """The absolute path of the model's folder. A hub model is downloaded once, and then needs no network.
+
+    Before a download, `check` gets the folder with only its config, and raises to refuse the model.
+    """
     name, path = str(name_or_folder), Path(name_or_folder).expanduser()
     if not name:
         raise ModelError("The model's name is empty.")
@@ -50,10 +53,10 @@ def find_model(name_or_folder: str | Path) -> Path:
         validate_repo_id(name)
     except HFValidationError:
         raise ModelError(f"There is no folder {name}, and that is not a hub name like Qwen/Qwen3-8B.") from None
-    return _snapshot(name)
+    return _snapshot(name, check)
 
 
-def _snapshot(name: str) -> Path:
+def _snapshot(name: str, check: Callable[[Path], object]) -> Path:
     """Other programs share the cache, and may have fetched any part of a model."""
     config = huggingface_hub.try_to_load_from_cache(name, CONFIG)
     if isinstance(config, str) and _can_run(folder := Path(config).parent):
@@ -63,7 +66,7 @@ def _snapshot(name: str) -> Path:
 
     if (config := _fetch(name, None, CONFIG)) is None:
         raise ModelError(f"{name} is not a folder, and the hub has no model of that name with a {CONFIG}.")
-    read_config(folder := Path(config).parent)  # Refuses an unsupported model before anything else is paid for.
+    check(folder := Path(config).parent)
     _fetch_optional(name, folder, _maybe_missing(name, folder))
     _fetch_weights(name, folder)
     return folder

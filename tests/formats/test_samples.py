@@ -63,7 +63,7 @@ def test_a_batch_output_counts_as_done(samples):
 
 
 def test_a_reference_gives_the_same_row(samples, monkeypatch):
-    monkeypatch.setattr("intentkv_jax.model.hub._snapshot", lambda _: samples / "model")
+    monkeypatch.setattr("intentkv_jax.model.hub._snapshot", lambda *_: samples / "model")
     monkeypatch.setattr("train.evaluation.measure.measure", None)
     assert evaluate() == 0
     (stored,), (again,) = read("rows.json"), read("again.json")
@@ -74,7 +74,7 @@ def test_a_reference_is_refused_for_other_weights(samples, monkeypatch, capsys):
     weights = dict(read_checkpoint(samples / "model", read_config("model")))
     (other := samples / "other").mkdir()
     write_checkpoint(other, weights | {"embedding": 2 * weights["embedding"]}, samples / "model")
-    monkeypatch.setattr("intentkv_jax.model.hub._snapshot", lambda _: other)
+    monkeypatch.setattr("intentkv_jax.model.hub._snapshot", lambda *_: other)
     assert evaluate() == 1
     assert "The reference reference.npz" in capsys.readouterr().err
 

@@ -11,7 +11,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from intentkv_jax.api.errors import ModelError
+from intentkv_jax import Engine
+from intentkv_jax.api.errors import IntentKVError, ModelError
 from intentkv_jax.model import find_model
 from intentkv_jax.utils import progress
 from serve.cli import main
@@ -97,6 +98,23 @@ def test_another_architecture_is_refused_before_its_weights(hub):
     edit_json(hub.folder / "config.json", model_type="gpt2", architectures=["GPT2LMHeadModel"])
     with pytest.raises(ModelError, match="GPT2LMHeadModel"):
         find_model(NAME)
+    assert set(hub.asked) == {"config.json"}
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "cause"),
+    [
+        ({"quantization_config": {"quant_method": "awq"}}, {}, "awq"),
+        ({"rope_parameters": {"rope_type": "longrope", "rope_theta": 1e4}}, {}, "longrope"),
+        ({}, {"tensor_parallel_size": 3}, "tensor_parallel_size must divide"),
+        ({}, {"tensor_parallel_size": 16}, "JAX finds 8"),
+        ({}, {"max_model_len": 10**7}, "past the model's context"),
+    ],
+)
+def test_what_the_config_rules_out_is_refused_before_the_weights(hub, fields, settings, cause):
+    edit_json(hub.folder / "config.json", **fields)
+    with pytest.raises(IntentKVError, match=cause):
+        Engine.from_pretrained(NAME, **settings)
     assert set(hub.asked) == {"config.json"}
 
 
