@@ -13,6 +13,7 @@ from jaxtyping import Int
 
 from intentkv_jax.chat import Chat
 from intentkv_jax.engine.probe import live_rows
+from intentkv_jax.model.parts import Attention
 from train.traces import Rendered
 
 if TYPE_CHECKING:
@@ -31,11 +32,15 @@ class Setup:
     """None for a policy that never evicts."""
     heads: int
     page_size: int
+    layers: int
+    attention_layers: tuple[int, ...]
+    """Those whose heads are counted, by their numbers in the model. A hybrid's other layers have no KV cache."""
 
     @classmethod
     def of(cls, engine: "Engine") -> "Setup":
         budget = engine.settings.budget if engine.policy.evicts else None
-        return cls(engine.name, engine.policy.name, budget, engine.limits.heads, engine.limits.page_size)
+        limits, layers = engine.limits, (len(engine.config.blocks), engine.config.layers_with(Attention))
+        return cls(engine.name, engine.policy.name, budget, limits.heads, limits.page_size, *layers)
 
 
 def probe_turns(engine: "Engine", session: Rendered) -> Iterator[Holders]:

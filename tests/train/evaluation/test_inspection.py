@@ -27,6 +27,7 @@ const look = () => ({
 const last = look();
 document.querySelector("#previous").click();
 const seen = {last, previous: look(), title: document.title, images: document.images.length};
+seen.setup = document.querySelector("#setup").textContent;
 document.body.appendChild(document.createElement("output")).textContent = JSON.stringify(seen);
 </script>"""
 
@@ -51,7 +52,7 @@ def made_up_page(chat, messages, *, heads=4, page_size=16):
     """Page `n` is held by `n` heads, modulo one more than there are."""
     rendered = render(chat, Session(MARKUP, [], messages), 2**20)
     holders = [np.arange(-(-start // page_size)) % (heads + 1) for start, _ in rendered.replies]
-    return build_page(Setup(MARKUP, "made-up", 64, heads, page_size), chat, rendered, holders)
+    return build_page(Setup(MARKUP, "made-up", 64, heads, page_size, 4, (1, 3)), chat, rendered, holders)
 
 
 def data_of(page):
@@ -91,6 +92,7 @@ def test_in_a_browser(chat, tmp_path):
     )
     seen = json.loads(html.unescape(re.search(r"<output>(.*)</output>", result.stdout.decode())[1]))
     assert (seen["title"], seen["images"]) == (MARKUP, 0)
+    assert "4 KV heads in layers 1, 3 (from 0); the other 2 are recurrent" in seen["setup"]
     for view, turn in (seen["last"], 3), (seen["previous"], 2):
         texts, kinds, colours = zip(*view["spans"], strict=True)
         assert view["status"].startswith(f"Turn {turn} of 3")
