@@ -46,8 +46,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("vLLM's spellings").add_argument
     add("--max-num-seqs", dest="max_sequences", type=int, metavar="N", help="--max-sequences")
     add("--max-num-batched-tokens", dest="max_step_tokens", type=int, metavar="TOKENS", help="--max-step-tokens")
-    add("--enable-auto-tool-choice", "--enable-prefix-caching", action="store_true", help="always on")
-    add("--tool-call-parser", choices=["hermes"], help="always on")
+    add(
+        "--enable-auto-tool-choice",
+        "--enable-prefix-caching",
+        "--language-model-only",
+        action="store_true",
+        help="always on",
+    )
+    add("--tool-call-parser", choices=["hermes", "qwen3_coder", "qwen3_xml", "llama3_json"], help="from the template")
     add("--reasoning-parser", choices=["qwen3", "deepseek_r1"], help="always on")
 
 
