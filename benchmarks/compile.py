@@ -38,6 +38,8 @@ from pallas_kernels import Backend
 
 PROG = "python -m benchmarks.compile"
 GIB, MIB = 2**30, 2**20
+MAX_XLA_SPILL_BYTES = 16
+"""The assembler may spill a few words of XLA's kernels by choice, to fit more threads. Ours may spill none."""
 
 
 def read_model(model: str, layers: int | None, yarn_factor: float | None) -> ModelConfig:
@@ -119,7 +121,7 @@ def report(
         variants = [kernel for kernel in kernels if kernel.name == name]
         spilled = max(kernel.spilled_bytes for kernel in variants)
         registers = sorted({kernel.registers for kernel in variants})
-        yield {"kernel": name, "registers": registers, "spills": {name: spilled} if spilled else {}}
+        yield {"kernel": name, "registers": registers, "spilled_bytes": spilled}
     held = device_bytes(cache) // limits.shards + device_bytes((executor.sampler.state, executor.runner.params))
     yield {
         "usable_gib": round(usable / GIB, 2),
@@ -133,8 +135,10 @@ def report(
 
 
 def problems(row: dict[str, Any]) -> Iterator[str]:
-    if row.get("spills"):
-        yield f"{row.get('program') or row['kernel']} spills registers: {', '.join(row['spills'])}."
+    if spills := [name for name, size in row.get("spills", {}).items() if size > MAX_XLA_SPILL_BYTES]:
+        yield f"{row['program']} spills registers: {', '.join(spills)}."
+    if row.get("spilled_bytes"):
+        yield f"{row['kernel']} spills registers."
     if row.get("pool_copies"):
         yield f"{row['program']} copies the pool: {', '.join(row['pool_copies'])}."
     if not row.get("fits", True):

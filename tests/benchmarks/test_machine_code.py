@@ -14,7 +14,7 @@ from pallas_kernels import Backend, Segments, gather_pages, paged_attention, pla
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.mosaic_gpu import launch
 
-pytestmark = pytest.mark.skipif(not entry_points(group="jax_plugins"), reason="it needs the cuda extra")
+pytestmark = needs_cuda = pytest.mark.skipif(not entry_points(group="jax_plugins"), reason="it needs the cuda extra")
 HOPPER = Backend("mosaic-gpu", "gpu")
 
 
