@@ -11,12 +11,13 @@ import numpy as np
 from jaxtyping import Array
 
 from benchmarks.ceilings import copy_bandwidth, seconds
+from benchmarks.shapes import SHAPES
 from intentkv_jax.device.programs import compiler_options
 from pallas_kernels import Backend
 from pallas_kernels.experts import experts_path, routed_experts
 
-# name: (experts, chosen by a token, hidden size, an expert's width)
-LAYERS = {"qwen3-30b-a3b": (128, 8, 2048, 768), "qwen3.5-35b-a3b": (256, 8, 2048, 512), "small": (16, 2, 256, 128)}
+MIXTURES = [name for name, fields in SHAPES.items() if "num_experts" in fields]
+SIZES = "num_experts", "num_experts_per_tok", "hidden_size", "moe_intermediate_size"
 ROUNDS = 8
 """One program runs the layer this often, on other experts each time, so that neither a cache nor its start counts."""
 
@@ -29,7 +30,7 @@ def rounds(x: Array, gate_up: Array, down: Array, choices: Array, backend: Backe
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("--shape", nargs="+", choices=LAYERS, default=[name for name in LAYERS if name != "small"])
+    parser.add_argument("--shape", nargs="+", choices=MIXTURES, default=MIXTURES)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 2048])
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     args = parser.parse_args(argv)
@@ -38,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     bandwidth = None if on_cpu else copy_bandwidth()
     run = jax.jit(partial(rounds, backend=backend), compiler_options=compiler_options(backend))
     for shape in args.shape:
-        experts, k, hidden, inner = LAYERS[shape]
+        experts, k, hidden, inner = map(SHAPES[shape].__getitem__, SIZES)
         gate_up = jax.random.normal(keys[0], (experts, 2 * inner, hidden), args.dtype) * hidden**-0.5
         down = jax.random.normal(keys[1], (experts, hidden, inner), args.dtype) * inner**-0.5
         for tokens in args.tokens:
