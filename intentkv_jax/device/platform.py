@@ -103,11 +103,16 @@ def kernel_checks(config: ModelConfig, dtype: DTypeLike, page_size: int, devices
     page = {"page_size": page_size, "dim": config.head_dim, "dtype": jnp.dtype(dtype)}
     kv_heads = max(config.num_kv_heads // devices, 1)
     group = config.group
-    return {
+    operations = {
         "gather": partial(checks.check_gather, **page),
         "attention": partial(checks.check_attention, kv_heads=kv_heads, group=group, **page),
         "scoring": partial(checks.check_scoring, group=group, **page),
     }
+    if moe := config.moe:
+        operations["experts"] = partial(
+            checks.check_experts, hidden=config.hidden_size, inner=moe.width, dtype=page["dtype"]
+        )
+    return operations
 
 
 def verify(backend: Backend, operations: Checks) -> Backend:

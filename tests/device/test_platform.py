@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.shapes import SMALL
+from benchmarks.shapes import SMALL, shape_config
 from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.device import platform
 from intentkv_jax.model import ModelConfig
-from pallas_kernels import Backend, checks
-from tests.kernels.backends import KERNELS
+from pallas_kernels import Backend
+from tests.kernels.backends import KERNELS, needs_own_kernels, not_on_gpu
 
-CONFIG = ModelConfig.from_dict(SMALL)
+CONFIG = ModelConfig.from_dict(
+    SMALL | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+)
 POOL = jax.ShapeDtypeStruct((1, 2, 16, 128), jnp.bfloat16)
 
 
@@ -24,8 +26,7 @@ def verdicts(tmp_path, monkeypatch):
 
 
 def all_checks():
-    experts = partial(checks.check_experts, hidden=128, inner=128, dtype=jnp.bfloat16)
-    return {**platform.kernel_checks(CONFIG, jnp.bfloat16, 16, 2), "experts": experts}
+    return platform.kernel_checks(CONFIG, jnp.bfloat16, 16, 2)
 
 
 @pytest.mark.parametrize("kernels", KERNELS[1:])
@@ -34,6 +35,14 @@ def test_right_kernels_pass(kernels, caplog):
     assert not caplog.records
 
 
+@needs_own_kernels
+@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"])
+def test_this_devices_kernels_pass_at_real_shapes(shape):
+    backend = platform.choose_backend("auto", shape_config(shape), jnp.bfloat16, 16, 1)
+    assert backend.kernels != "xla" and not backend.failed
+
+
+@not_on_gpu
 @pytest.mark.parametrize(
     ("name", "function", "damage"),
     [
@@ -52,15 +61,15 @@ def test_a_wrong_kernel_takes_the_xla_path(name, function, damage, monkeypatch, 
     backend = platform.verify(backend, {name: all_checks()[name]})
     assert backend.failed == {"unused", name}
     assert f"The {name} kernel failed its check" in caplog.text and "rows differ" in caplog.text
-    assert [op for op, path in backend.describe(POOL).items() if path == "xla"] == [name] * (name != "experts")
+    assert [op for op, path in platform.describe(backend, CONFIG, 2, POOL).items() if path == "xla"] == [name]
     all_checks()[name](backend)
 
 
 def test_kernels_that_do_not_compile_take_the_xla_path(monkeypatch, caplog):
     monkeypatch.setattr(Backend, "choose", lambda _: Backend("mosaic-tpu", "tpu"))
     backend = platform.choose_backend("auto", CONFIG, jnp.bfloat16, 16, 2)
-    assert set(backend.describe(POOL).values()) == {"xla"}
-    assert caplog.text.count("failed its check") == 3
+    assert set(platform.describe(backend, CONFIG, 2, POOL).values()) == {"xla"}
+    assert caplog.text.count("failed its check") == 4
 
 
 def test_a_pass_is_remembered_for_its_shapes_and_source_and_a_failure_is_not(monkeypatch):

@@ -5,11 +5,12 @@ import pytest
 
 from pallas_kernels import Backend
 
-GPU_RUNS = jax.default_backend() == "gpu" or jax.__version_info__ >= (0, 12, 2)
-needs_gpu_kernels = pytest.mark.skipif(
-    not GPU_RUNS, reason="the GPU interpreter takes register operands from jax 0.12.2"
-)
-KERNELS = ["xla", pytest.param("gpu", marks=needs_gpu_kernels), "tpu"]
+INTERPRETS = jax.__version_info__ >= (0, 12, 2)
+GPU_RUNS = Backend.choose().kernels == "mosaic-gpu" or (jax.default_backend() != "gpu" and INTERPRETS)
+needs_gpu_kernels = pytest.mark.skipif(not GPU_RUNS, reason="it needs a Hopper GPU, or the interpreter of jax 0.12.2")
+needs_own_kernels = pytest.mark.skipif(Backend.choose().kernels == "xla", reason="it needs a Hopper GPU or a TPU")
+not_on_gpu = pytest.mark.skipif(jax.default_backend() == "gpu", reason="the TPU's interpreter is tested on the CPU")
+KERNELS = ["xla", pytest.param("gpu", marks=needs_gpu_kernels), pytest.param("tpu", marks=not_on_gpu)]
 TARGETS = [Backend("mosaic-gpu", "gpu"), Backend("mosaic-tpu", "tpu")]
 
 

@@ -68,7 +68,8 @@ def test_lowers_at_real_shapes(backend, tokens, experts, inner):
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_xla_holds_no_more_than_one_expert_aside(dtype):
-    compiled = routed_experts.lower(*shapes(8, 128, 768, dtype), Backend()).compile()
+    with jax.default_device(jax.devices("cpu")[0]):
+        compiled = routed_experts.lower(*shapes(8, 128, 768, dtype), Backend()).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * (3 * 768 * 2048 * 4)
 
 
