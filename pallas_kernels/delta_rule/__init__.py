@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend, Path
-from pallas_kernels.delta_rule import chunked, xla
+from pallas_kernels.delta_rule import chunked
 from pallas_kernels.delta_rule.convolution import causal_convolution, convolution_pages
 from pallas_kernels.delta_rule.reference import Tokens
 from pallas_kernels.delta_rule.state import PoolShape, StateSegments, check_pages, state_pages
@@ -25,7 +25,16 @@ __all__ = [
 
 def delta_rule_path(heads: int, key_dim: int, value_dim: int, pool: PoolShape, backend: Backend) -> Path:
     """The path of one-token segments. Longer ones are matrix products in XLA everywhere."""
-    return "xla"
+    _, _, page_size, dim = pool.shape
+    if backend.kernels == "mosaic-tpu":
+        # A head is whole pages, a page fills 16-bit registers, and its rows are whole rows of the state.
+        fits = pool.dtype == jnp.bfloat16 and page_size % 16 == 0 and key_dim % 128 == 0 and value_dim % 128 == 0
+        fits &= dim % key_dim == 0 and key_dim * value_dim % (page_size * dim) == 0
+    else:
+        # A program holds 64 rows of the state in registers, and TMA addresses shared-memory tiles of 8 rows.
+        fits = pool.dtype.itemsize == 2 and key_dim in (64, 128) and value_dim % 64 == 0
+        fits &= dim.bit_count() == 1 and page_size * dim >= 8 * key_dim
+    return backend.kernels if fits and "delta_rule" not in backend.failed else "xla"
 
 
 # Under its own jit, the layers of a model share one trace and one lowering of the kernel.
@@ -47,8 +56,16 @@ def gated_delta_rule(
     tokens = Tokens(q, k, v, log_decay, beta)
     if v.shape[1] % k.shape[1]:
         raise ValueError(f"{v.shape[1]} value heads cannot share {k.shape[1]} key heads evenly")
-    check_pages(segments, state_pages(*tokens.state_shape, pool))
-    decoded, pool = xla.decode(tokens.take(segments.start).prepared(), pool, segments, backend)
+    heads, value_dim, key_dim = tokens.state_shape
+    check_pages(segments, state_pages(heads, key_dim, value_dim, pool))
+    match delta_rule_path(heads, key_dim, value_dim, pool, backend):
+        case "mosaic-gpu":
+            from pallas_kernels.delta_rule.gpu import decode
+        case "mosaic-tpu":
+            from pallas_kernels.delta_rule.tpu import decode
+        case "xla":
+            from pallas_kernels.delta_rule.xla import decode
+    decoded, pool = decode(tokens.take(segments.start).prepared(), pool, segments, backend)
     rows = jnp.where(segments.length == 1, segments.start, len(v))
     out = jnp.zeros_like(v).at[rows].set(decoded.astype(v.dtype), mode="drop")
     return chunked.prefill(tokens, out, pool, segments, backend) if len(v) > 1 else (out, pool)

@@ -42,8 +42,8 @@ def _inverse(lower: Float[Array, "*batch n n"], unroll: bool) -> Float[Array, "*
 
 
 def _run_block(
-    state: Float[Array, "heads key_dim value_dim"], block: Tokens, precision: str, unroll: bool
-) -> tuple[Float[Array, "heads key_dim value_dim"], Float[Array, "chunks chunk heads value_dim"]]:
+    state: Float[Array, "heads value_dim key_dim"], block: Tokens, precision: str, unroll: bool
+) -> tuple[Float[Array, "heads value_dim key_dim"], Float[Array, "chunks chunk heads value_dim"]]:
     product = partial(jnp.matmul, precision=precision)
     q, k, v, log_decay, beta = (field.swapaxes(1, 2) for field in block)
     log_decay, beta = jnp.maximum(log_decay, LEAST_LOG_DECAY)[..., None], beta[..., None]
@@ -60,8 +60,8 @@ def _run_block(
 
     def advance(state: Array, chunk: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
         fresh, recall, q, k, decay = chunk
-        corrections = fresh - product(recall, state)
-        return decay * state + product(k.mT, corrections), (product(q, state), corrections)
+        corrections = fresh - product(recall, state.mT)
+        return decay * state + product(corrections.mT, k), (product(q, state.mT), corrections)
 
     chunks = fresh, recall, from_start * q, to_end * k, from_start[..., -1:, :]
     state, (recalled, corrections) = lax.scan(advance, state, chunks, unroll=True)

@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
-        return self.v.shape[-2], self.k.shape[-1], self.v.shape[-1]
+        return self.v.shape[-2], self.v.shape[-1], self.k.shape[-1]
 
     def take(self, index: Array) -> "Tokens":
         return Tokens(*(field.at[index].get(mode="clip") for field in self))
@@ -31,21 +31,21 @@ class Tokens(NamedTuple):
     def prepared(self) -> "Tokens":
         """In float32, with a unit key and a scaled query for each value head."""
         q, k, v, log_decay, beta = (field.astype(jnp.float32) for field in self)
-        heads, key_dim, _ = self.state_shape
+        heads, _, key_dim = self.state_shape
         q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON) for x in (q, k))
         q, k = (jnp.repeat(x, heads // x.shape[-2], axis=-2) for x in (q * key_dim**-0.5, k))
         return Tokens(q, k, v, log_decay, beta)
 
 
 def step(
-    state: Float[Array, "*batch heads key_dim value_dim"], token: Tokens
-) -> tuple[Float[Array, "*batch heads key_dim value_dim"], Float[Array, "*batch heads value_dim"]]:
+    state: Float[Array, "*batch heads value_dim key_dim"], token: Tokens
+) -> tuple[Float[Array, "*batch heads value_dim key_dim"], Float[Array, "*batch heads value_dim"]]:
     """The state after one prepared token, and that token's output."""
     q, k, v, log_decay, beta = token
     state *= jnp.exp(log_decay)[..., None, None]
-    correction = beta[..., None] * (v - (k[..., None] * state).sum(axis=-2))
-    state += k[..., None] * correction[..., None, :]
-    return state, (q[..., None] * state).sum(axis=-2)
+    correction = beta[..., None] * (v - (state * k[..., None, :]).sum(axis=-1))
+    state += correction[..., None] * k[..., None, :]
+    return state, (state * q[..., None, :]).sum(axis=-1)
 
 
 def gated_delta_rule(

@@ -1,7 +1,8 @@
 """How a sequence's state lies in pages of the KV pool.
 
-A state is flattened and cut into pages. A float32 pool holds it as it is. A 16-bit pool holds the upper half of each
-float32 where a page has its keys, and the lower half where it has its values.
+A recurrent state is [heads, value_dim, key_dim], so that each row changes on its own. It is flattened and cut into
+pages. A float32 pool holds it as it is. A 16-bit pool holds the upper half of each float32 where a page has its keys,
+and the lower half where it has its values.
 
 Raw halves could read as NaNs or denormals, which a copy through float32 may change. So in each half the top bit of
 the exponent is set to the opposite of the next one, which makes a normal number in bfloat16 and in float16. The two
@@ -84,7 +85,7 @@ def write_pages(
 
 def read_states(
     pool: Pool, pages: Int[Array, "segments n"], shape: tuple[int, ...]
-) -> Float[Array, "segments heads key_dim value_dim"]:
+) -> Float[Array, "segments heads value_dim key_dim"]:
     contents = pool.at[pages].get(mode="clip")
     return from_pages(contents if pool.dtype.itemsize == 4 else join(contents[:, :, 0], contents[:, :, 1]), shape)
 
@@ -92,7 +93,7 @@ def read_states(
 def write_states(
     pool: Pool,
     pages: Int[Array, "segments n"],
-    states: Float[Array, "segments heads key_dim value_dim"],
+    states: Float[Array, "segments heads value_dim key_dim"],
     live: Bool[Array, " segments"],
 ) -> Pool:
     if pool.dtype.itemsize == 4:

@@ -8,11 +8,13 @@ from pallas_kernels.delta_rule import (
     StateSegments,
     causal_convolution,
     convolution_pages,
+    delta_rule_path,
     gated_delta_rule,
     reference,
     state_pages,
 )
 from pallas_kernels.delta_rule.state import read_states
+from tests.kernels.backends import needs_gpu_kernels
 
 CPU = Backend()
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM = 2, 4, 8, 12
@@ -34,7 +36,7 @@ def oracle(*sequence):
     out, state = torch_recurrent_gated_delta_rule(
         *(torch.tensor(x[None]) for x in sequence), output_final_state=True, use_qk_l2norm_in_kernel=True
     )
-    return out[0].numpy(), state[0].numpy()
+    return out[0].numpy(), state[0].mT.numpy()
 
 
 def run_steps(operation, sequences, steps, per_state, page):
@@ -118,3 +120,17 @@ def test_convolution_equals_numpy(width, page):
     for (x,), out in zip(sequences, outputs, strict=True):
         want = [np.convolve(column, taps[::-1])[: len(x)] for column, taps in zip(x.T, weight, strict=True)]
         np.testing.assert_allclose(out, np.transpose(want), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "heads", "key_dim", "page"),
+    [
+        pytest.param("gpu", 2, 64, page_of(8, 256, jnp.float16), marks=needs_gpu_kernels),
+        pytest.param("gpu", 1, 128, page_of(64, 256, jnp.bfloat16), marks=needs_gpu_kernels),
+        ("tpu", 4, 128, page_of(32, 256, jnp.bfloat16)),
+    ],
+)
+def test_kernels_equal_transformers(kernels, heads, key_dim, page):
+    rng, backend, steps = np.random.default_rng(0), Backend.choose(kernels), [[2, 0, 3], [1, 0, 1], [1, 2, 0]]
+    assert delta_rule_path(heads, key_dim, 128, page, backend) == f"mosaic-{kernels}"
+    check_rule(on(backend), [draw(rng, n, 1, heads, key_dim, 128) for n in np.sum(steps, axis=0)], steps, page)
