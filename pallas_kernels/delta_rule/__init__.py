@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend, Path
-from pallas_kernels.delta_rule import chunked
 from pallas_kernels.delta_rule.convolution import causal_convolution, convolution_pages
 from pallas_kernels.delta_rule.reference import Tokens
 from pallas_kernels.delta_rule.state import PoolShape, StateSegments, check_pages, state_pages
@@ -24,7 +23,6 @@ __all__ = [
 
 
 def delta_rule_path(heads: int, key_dim: int, value_dim: int, pool: PoolShape, backend: Backend) -> Path:
-    """The path of one-token segments. Longer ones are matrix products in XLA everywhere."""
     _, _, page_size, dim = pool.shape
     if backend.kernels == "mosaic-tpu":
         # A head is whole pages, a page fills 16-bit registers, and its rows are whole rows of the state.
@@ -34,7 +32,7 @@ def delta_rule_path(heads: int, key_dim: int, value_dim: int, pool: PoolShape, b
         # A program holds 64 rows of the state in registers, and TMA addresses shared-memory tiles of 8 rows.
         fits = pool.dtype.itemsize == 2 and key_dim in (64, 128) and value_dim % 64 == 0
         fits &= dim.bit_count() == 1 and page_size * dim >= 8 * key_dim
-    return backend.kernels if fits and "delta_rule" not in backend.failed else "xla"
+    return backend.path("delta_rule", fits)
 
 
 # Under its own jit, the layers of a model share one trace and one lowering of the kernel.
@@ -60,12 +58,15 @@ def gated_delta_rule(
     check_pages(segments, state_pages(heads, key_dim, value_dim, pool))
     match delta_rule_path(heads, key_dim, value_dim, pool, backend):
         case "mosaic-gpu":
-            from pallas_kernels.delta_rule.gpu import decode
+            from pallas_kernels.delta_rule.gpu import decode, prefill
         case "mosaic-tpu":
+            # A TPU runs XLA's loops by itself, where a GPU waits for the host at each turn.
+            from pallas_kernels.delta_rule.chunked import prefill
             from pallas_kernels.delta_rule.tpu import decode
         case "xla":
+            from pallas_kernels.delta_rule.chunked import prefill
             from pallas_kernels.delta_rule.xla import decode
-    decoded, pool = decode(tokens.take(segments.start).prepared(), pool, segments, backend)
-    rows = jnp.where(segments.length == 1, segments.start, len(v))
-    out = jnp.zeros_like(v).at[rows].set(decoded.astype(v.dtype), mode="drop")
-    return chunked.prefill(tokens, out, pool, segments, backend) if len(v) > 1 else (out, pool)
+    decoded, pool = decode(tokens, pool, segments, backend)
+    segment, length = segments.of_tokens(len(v))
+    out = jnp.where(length[:, None, None] == 1, decoded.at[segment].get(mode="clip"), 0).astype(v.dtype)
+    return prefill(tokens, out, pool, segments, backend) if len(v) > 1 else (out, pool)

@@ -32,12 +32,10 @@ def causal_convolution(
         row = jnp.where(offset >= 0, start[segment] + offset, tokens + (segment + 1) * kept + offset)
         return rows.at[row].get(mode="clip")
 
-    offsets = jnp.arange(tokens)[:, None] - start[None]
-    inside = (offsets >= 0) & (offsets < length[None])
-    segment = inside.argmax(axis=1)
+    segment, own_length = segments.of_tokens(tokens)
     offset = jnp.arange(tokens) - start[segment]
     taps = weight.astype(jnp.float32).T[:, None]
     y = sum(inputs(segment, offset - kept + i).astype(jnp.float32) * tap for i, tap in enumerate(taps))
     last = inputs(jnp.arange(len(start))[:, None], length[:, None] + jnp.arange(-kept, 0)[None])
     pool = write_pages(pool, pages, to_pages(last, pool.shape[1:]), length > 0)
-    return jnp.where(inside.any(axis=1)[:, None], y, 0).astype(x.dtype), pool
+    return jnp.where(own_length[:, None] > 0, y, 0).astype(x.dtype), pool

@@ -12,6 +12,10 @@ from pallas_kernels.pages import Pool
 NORM_EPSILON = 1e-6
 
 
+def inverse_norm(x: Float[Array, "*batch dim"]) -> Float[Array, "*batch"]:
+    return lax.rsqrt((x * x).sum(axis=-1) + NORM_EPSILON)
+
+
 class Tokens(NamedTuple):
     """What the rule takes from each token."""
 
@@ -28,12 +32,16 @@ class Tokens(NamedTuple):
     def take(self, index: Array) -> "Tokens":
         return Tokens(*(field.at[index].get(mode="clip") for field in self))
 
+    def normalised(self) -> "Tokens":
+        """In float32, with unit keys and scaled queries."""
+        q, k, *rest = (field.astype(jnp.float32) for field in self)
+        q, k = (x * inverse_norm(x)[..., None] for x in (q, k))
+        return Tokens(q * k.shape[-1] ** -0.5, k, *rest)
+
     def prepared(self) -> "Tokens":
-        """In float32, with a unit key and a scaled query for each value head."""
-        q, k, v, log_decay, beta = (field.astype(jnp.float32) for field in self)
-        heads, _, key_dim = self.state_shape
-        q, k = (x * lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + NORM_EPSILON) for x in (q, k))
-        q, k = (jnp.repeat(x, heads // x.shape[-2], axis=-2) for x in (q * key_dim**-0.5, k))
+        """Normalised, with a key and a query for each value head."""
+        q, k, v, log_decay, beta = self.normalised()
+        q, k = (jnp.repeat(x, v.shape[-2] // x.shape[-2], axis=-2) for x in (q, k))
         return Tokens(q, k, v, log_decay, beta)
 
 

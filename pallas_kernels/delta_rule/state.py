@@ -33,6 +33,12 @@ class StateSegments(NamedTuple):
     length: Int[Array, " segments"]
     pages: Int[Array, "segments n"]
 
+    def of_tokens(self, tokens: int) -> tuple[Int[Array, " tokens"], Int[Array, " tokens"]]:
+        """Each token's segment, and that segment's length, which is 0 for a padding token."""
+        offsets = jnp.arange(tokens)[:, None] - self.start[None]
+        inside = (offsets >= 0) & (offsets < self.length[None])
+        return (inside * jnp.arange(len(self.start))[None]).sum(axis=1), (inside * self.length[None]).sum(axis=1)
+
 
 def values_per_page(pool: PoolShape) -> int:
     return math.prod(pool.shape[1:]) * pool.dtype.itemsize // 4

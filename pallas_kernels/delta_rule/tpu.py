@@ -26,6 +26,7 @@ INTERPRETED_BLOCK_HEADS = 2
 def decode(
     tokens: Tokens, pool: Pool, segments: StateSegments, backend: Backend
 ) -> tuple[Float[Array, "segments heads value_dim"], Pool]:
+    tokens = tokens.take(segments.start).prepared()
     heads, value_dim, key_dim = tokens.state_shape
     _, _, page_size, dim = pool.shape
     most = INTERPRETED_BLOCK_HEADS if backend.interpret else BLOCK_HEADS
