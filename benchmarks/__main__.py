@@ -28,6 +28,7 @@ def gpu_parts(data: Path | None, short: bool) -> Iterator[Part]:
         return
     yield "long", ["research", "--workload", "long", "--policy", "intentkv", "--short", "--profile"]
     yield "experts", ["experts"]
+    yield "delta_rule", ["delta_rule"]
     yield "first_start", ["first_start"]
     yield "session_length", ["session_length"]
     yield "policies", ["research", "--short", "--policy", "paper", "paper-rule", "streaming", "snapkv", "h2o"]

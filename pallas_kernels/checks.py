@@ -12,6 +12,9 @@ from jaxtyping import Array
 from pallas_kernels.attention import Segments, paged_attention, plan_attention
 from pallas_kernels.attention import reference as attention_reference
 from pallas_kernels.backend import Backend
+from pallas_kernels.delta_rule import StateSegments, delta_rule_path, gated_delta_rule, state_pages
+from pallas_kernels.delta_rule import reference as delta_rule_reference
+from pallas_kernels.delta_rule.state import read_states, write_states
 from pallas_kernels.experts import experts_path, routed_experts
 from pallas_kernels.experts import reference as experts_reference
 from pallas_kernels.gather import gather_pages
@@ -108,3 +111,37 @@ def check_experts(backend: Backend, *, hidden: int, inner: int, dtype: DTypeLike
         rng.random((tokens, 2), np.float32),
     )
     compare(routed_experts(*args, backend), jax.jit(experts_reference.experts)(*args), _tolerance(dtype))
+
+
+def check_delta_rule(
+    backend: Backend,
+    *,
+    key_heads: int,
+    heads: int,
+    key_dim: int,
+    value_dim: int,
+    page_size: int,
+    dim: int,
+    dtype: DTypeLike,
+) -> None:
+    """A mixed step with padding, from random states. It has enough sequences for each GPU program to take several."""
+    page, shape = _page(page_size, dim, dtype), (heads, value_dim, key_dim)
+    if delta_rule_path(heads, key_dim, value_dim, page, backend) == "xla":
+        return
+    rng, more = np.random.default_rng(0), [] if backend.interpret else [150, *[1, 1, 1, 2] * (100 // heads + 1)]
+    lengths = np.array([1, 0, 11, *more])
+    count, total = len(lengths), lengths.sum() + 2
+    pages = rng.permutation(count * state_pages(heads, key_dim, value_dim, page)).reshape(count, -1)
+    segments = StateSegments(lengths.cumsum() - lengths, lengths, pages)
+    tokens = delta_rule_reference.Tokens(
+        *(_normal(rng, (total, *size), dtype) for size in [(key_heads, key_dim)] * 2 + [(heads, value_dim)]),
+        -0.1 * rng.random((total, heads), np.float32),
+        rng.random((total, heads), np.float32),
+    )
+    empty = np.zeros((pages.size, *page.shape[1:]), dtype)
+    pool = jax.jit(write_states)(empty, pages, _normal(rng, (count, *shape), jnp.float32), lengths >= 0)
+    got, got_pool = gated_delta_rule(*tokens, pool, segments, backend)
+    want, want_pool = jax.jit(delta_rule_reference.gated_delta_rule)(tokens, pool, segments)
+    compare(got, want, _tolerance(dtype))
+    read = jax.jit(read_states, static_argnums=2)
+    compare(read(got_pool, pages, shape), read(want_pool, pages, shape), _tolerance(dtype))

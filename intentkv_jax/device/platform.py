@@ -112,6 +112,10 @@ def kernel_checks(config: ModelConfig, dtype: DTypeLike, page_size: int, devices
         operations["experts"] = partial(
             checks.check_experts, hidden=config.hidden_size, inner=moe.width, dtype=page["dtype"]
         )
+    if net := config.delta_net:
+        heads = {"key_heads": net.key_heads // devices, "heads": net.value_heads // devices}
+        sizes = {**heads, "key_dim": net.key_dim, "value_dim": net.value_dim, **page}
+        operations["delta_rule"] = partial(checks.check_delta_rule, **sizes)
     return operations
 
 

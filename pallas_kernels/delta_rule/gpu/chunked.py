@@ -71,7 +71,7 @@ def prefill(
     most = min(len(segments.length), total // 2)
     programs = resident_programs(most * tiles, 1, backend.interpret)
 
-    def body(pool_ref: Any, pages_ref: Any, order_ref: Any, live_ref: Any, *refs: Any) -> None:
+    def delta_rule_prefill(pool_ref: Any, pages_ref: Any, order_ref: Any, live_ref: Any, *refs: Any) -> None:
         spans_ref, q_ref, k_ref, v_ref, gates_ref, out_ref, inputs, operands, sums, arrived, state_arrived = refs
         upper, lower = operands[0].at[0], operands[0].at[1]
 
@@ -175,7 +175,7 @@ def prefill(
     segment, own_length = segments.of_tokens(total)
     rows = jnp.arange(total) + jnp.argsort(order)[segment] * ALIGN
     staged = jax.ShapeDtypeStruct((len(v) + most * ALIGN, v.shape[1]), pool.dtype)
-    kernel = launch(body, programs, staged, scratch, backend.interpret)
+    kernel = launch(delta_rule_prefill, programs, staged, scratch, backend.interpret)
     results = kernel(pool_ref, pages, order, (length > 1).sum()[None], jnp.stack([start, start + length]), *operands)
     results = results.at[rows].get(mode="clip").reshape(out.shape).astype(out.dtype)
     return jnp.where(own_length[:, None, None] > 1, results, out), jax.freeze(pool_ref).reshape(pool.shape)

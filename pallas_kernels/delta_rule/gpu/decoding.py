@@ -16,6 +16,9 @@ from pallas_kernels.delta_rule.state import StateSegments, join, split
 from pallas_kernels.mosaic_gpu import launch, operand
 from pallas_kernels.pages import Pool
 
+PROGRAMS_PER_CORE = 2
+"""As many as a core's registers hold."""
+
 
 class Item(NamedTuple):
     segment: Array
@@ -30,9 +33,9 @@ def decode(
 ) -> tuple[Float[Array, "segments heads value_dim"], Pool]:
     heads, value_dim, key_dim = tokens.state_shape
     count, tiles, group = len(segments.length), heads * value_dim // ROWS, heads // tokens.k.shape[1]
-    programs = resident_programs(count * tiles, 2, backend.interpret)
+    programs = resident_programs(count * tiles, PROGRAMS_PER_CORE, backend.interpret)
 
-    def body(pool_ref: Any, pages_ref: Any, order_ref: Any, live_ref: Any, *refs: Any) -> None:
+    def delta_rule_decode(pool_ref: Any, pages_ref: Any, order_ref: Any, live_ref: Any, *refs: Any) -> None:
         q_ref, k_ref, v_ref, decay_ref, beta_ref, out_ref, incoming, outgoing, vectors, arrived = refs
         program, items = lax.axis_index("program"), live_ref[0] * tiles
 
@@ -83,6 +86,6 @@ def decode(
     decoding = segments.length == 1
     order = jnp.argsort(~decoding)
     out = jax.ShapeDtypeStruct((count, tiles, ROWS), jnp.float32)
-    kernel = launch(body, programs, out, scratch, backend.interpret)
+    kernel = launch(delta_rule_decode, programs, out, scratch, backend.interpret)
     out = kernel(pool_ref, segments.pages, jnp.stack([order, segments.start[order]]), decoding.sum()[None], *tokens)
     return out.reshape(count, heads, value_dim), jax.freeze(pool_ref).reshape(pool.shape)
