@@ -4,7 +4,7 @@ import argparse
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,13 +14,13 @@ import numpy as np
 from jaxtyping import Array
 
 from benchmarks.ceilings import copy_bandwidth, seconds
+from benchmarks.shapes import SHAPES
 from intentkv_jax.device.programs import compiler_options
 from pallas_kernels import Backend, Pool
 from pallas_kernels.delta_rule import StateSegments, delta_rule_path, gated_delta_rule, state_pages
 from pallas_kernels.delta_rule.reference import Tokens
 
-# name: (key heads, value heads)
-LAYERS = {"qwen3.5-27b": (16, 48), "qwen3.5-35b-a3b": (16, 32), "small": (1, 2)}
+HYBRIDS = [name for name, fields in SHAPES.items() if "linear_num_key_heads" in fields]
 DIM, PAGE, MAX_SEQUENCES = 128, (2, 16, 256), 128
 ROUNDS = 8
 """A kernel's program runs this many layers, each on its own states, so that neither a cache nor its start counts."""
@@ -44,16 +44,21 @@ class Step:
     backend: Backend
 
     @property
+    def heads(self) -> tuple[int, int]:
+        """Of the keys, and of the values."""
+        return SHAPES[self.shape]["linear_num_key_heads"], SHAPES[self.shape]["linear_num_value_heads"]
+
+    @property
     def page(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((1, *PAGE), self.dtype)
 
     @property
     def path(self) -> str:
-        return delta_rule_path(LAYERS[self.shape][1], DIM, DIM, self.page, self.backend)
+        return delta_rule_path(self.heads[1], DIM, DIM, self.page, self.backend)
 
     def arguments(self) -> tuple[jax.ShapeDtypeStruct, Any]:
         """The pool's shape, and the other arguments of `rounds`."""
-        (key_heads, heads), rng, live = LAYERS[self.shape], np.random.default_rng(0), len(self.lengths)
+        (key_heads, heads), rng, live = self.heads, np.random.default_rng(0), len(self.lengths)
         size = 1 << (sum(self.lengths) - 1).bit_length()
         length = np.pad(self.lengths, (0, max(min(size, MAX_SEQUENCES) - live, 0)))
         # The XLA path's loops take far longer than a program's start, and long to compile.
@@ -86,19 +91,19 @@ def layer_seconds(run: jax.stages.Compiled, shape: jax.ShapeDtypeStruct, argumen
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.delta_rule", description=__doc__)
-    parser.add_argument("--shape", nargs="+", choices=LAYERS, default=[name for name in LAYERS if name != "small"])
+    parser.add_argument("--shape", nargs="+", choices=HYBRIDS, default=HYBRIDS[:1])
     parser.add_argument("--decode", nargs="*", type=int, default=[34, 128], help="sequences in a step")
     parser.add_argument("--prefill", nargs="*", type=int, default=[2048], help="tokens of one sequence")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--kernels", choices=["auto", "xla"], default="auto")
     args = parser.parse_args(argv)
-    backend = Backend.choose()
+    backend = Backend.choose(args.kernels)
     on_cpu = backend.platform == "cpu"
     bandwidth = None if on_cpu else copy_bandwidth()
     steps = [
-        Step(shape, lengths, args.dtype, one)
+        Step(shape, lengths, args.dtype, backend)
         for shape in args.shape
         for lengths in [(1,) * n for n in args.decode] + [(n,) for n in args.prefill]
-        for one in dict.fromkeys([backend, replace(backend, kernels="xla")])
     ]
     with ThreadPoolExecutor() as threads:
         programs = list(threads.map(Step.prepare, steps))
@@ -109,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             row["tokens_per_second"] = sum(step.lengths) / took
         else:
             # Each float32 state is read once and written once.
-            rate = 2 * count * LAYERS[step.shape][1] * DIM * DIM * 4 / took
+            rate = 2 * count * step.heads[1] * DIM * DIM * 4 / took
             row |= {"tb_per_second": rate / 1e12, "share_of_copy_bandwidth": bandwidth and rate / bandwidth}
         print(json.dumps(row), flush=True)
 

@@ -13,6 +13,7 @@ def test_each_state_counts_as_read_once_and_written_once(monkeypatch, capsys):
 
     monkeypatch.setattr(delta_rule, "seconds", one_second)
     monkeypatch.setattr(delta_rule, "copy_bandwidth", lambda: 1e12)
-    delta_rule.main(["--shape", "small", "--decode", "1", "--prefill"])
+    monkeypatch.setitem(delta_rule.SHAPES, "qwen3.5-27b", {"linear_num_key_heads": 1, "linear_num_value_heads": 2})
+    delta_rule.main(["--decode", "1", "--prefill"])
     row = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert row["tb_per_second"] * 1e12 == pytest.approx(2 * (2 * 128 * 128 * 4))

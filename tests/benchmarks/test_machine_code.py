@@ -11,8 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from benchmarks.cards import CARDS
 from benchmarks.machine_code import compile_for_gpu, pallas_kernels
 from pallas_kernels import Backend, Segments, gather_pages, paged_attention, plan_attention, rule_scores
+from pallas_kernels.delta_rule import gated_delta_rule
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.mosaic_gpu import launch
+from tests.kernels.test_delta_rule import real_shapes
 
 pytestmark = needs_cuda = pytest.mark.skipif(not entry_points(group="jax_plugins"), reason="it needs the cuda extra")
 HOPPER = Backend("mosaic-gpu", "gpu")
@@ -94,3 +96,10 @@ def test_the_experts_do_not_spill_and_are_not_copied():
     code, kernels = machine_code(lambda *args: routed_experts(*args, HOPPER), *args)
     assert [kernel.name for kernel in kernels] == ["multiply_tile"] * 2
     assert not spills(code, kernels) and code.compiled.memory_analysis().temp_size_in_bytes < 2**25
+
+
+def test_the_delta_rule_does_not_spill_or_copy_the_pool():
+    args = jax.tree.map(lambda x: array(*x.shape, dtype=x.dtype), real_shapes(2048, 16, 48))
+    code, kernels = machine_code(lambda *args: gated_delta_rule(*args, HOPPER), *args, donate_argnums=5)
+    assert {kernel.name for kernel in kernels} == {"delta_rule_decode", "delta_rule_prefill"}
+    assert not spills(code, kernels) and not code.copies_of([2 * args[5].size])

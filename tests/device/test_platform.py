@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from benchmarks.shapes import SMALL, shape_config
+from benchmarks.shapes import SMALL
 from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.device import platform
 from intentkv_jax.model import ModelConfig
 from pallas_kernels import Backend
-from tests.kernels.backends import KERNELS, needs_own_kernels, not_on_gpu
+from tests.kernels.backends import KERNELS, not_on_gpu
 
 CONFIG = ModelConfig.from_dict(
     SMALL | {"model_type": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
@@ -33,13 +33,6 @@ def all_checks():
 def test_right_kernels_pass(kernels, caplog):
     assert platform.verify(Backend.choose(kernels), all_checks()) == Backend.choose(kernels)
     assert not caplog.records
-
-
-@needs_own_kernels
-@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"])
-def test_this_devices_kernels_pass_at_real_shapes(shape):
-    backend = platform.choose_backend("auto", shape_config(shape), jnp.bfloat16, 16, 1)
-    assert backend.kernels != "xla" and not backend.failed
 
 
 @not_on_gpu

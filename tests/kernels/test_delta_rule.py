@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,14 +17,11 @@ from pallas_kernels.delta_rule import (
     state_pages,
 )
 from pallas_kernels.delta_rule.state import join, read_states, split
-from tests.kernels.backends import TARGETS, lowered, needs_gpu_kernels
+from tests.kernels.backends import TARGETS, lowered, needs_gpu_kernels, not_on_gpu
 
 CPU = Backend()
 KEY_HEADS, HEADS, KEY_DIM, VALUE_DIM = 2, 4, 8, 12
 STEPS = [[70, 1, 0, 2, 1], [1, 0, 3, 75, 1], [0, 1, 1, 0, 1]]
-ON_GPU = jax.default_backend() == "gpu"
-REAL_HEADS = [(16, 48), (16, 32)]
-"""Those of Qwen3.5-27B and 35B-A3B. They are too large for the interpreter."""
 
 
 def draw(rng, tokens, key_heads=KEY_HEADS, heads=HEADS, key_dim=KEY_DIM, value_dim=VALUE_DIM):
@@ -83,7 +82,7 @@ def run_steps(operation, sequences, steps, per_state, page):
     return [np.concatenate(output) for output in outputs], pages, pool
 
 
-def check_rule(operation, sequences, steps, page, tolerance=2e-5):
+def check_rule(operation, sequences, steps, page, tolerance=2e-5, oracle=oracle):
     shape = reference.Tokens(*sequences[0]).state_shape
     outputs, pages, pool = run_steps(operation, sequences, steps, state_pages(*shape, page), page)
     states = jax.jit(read_states, static_argnums=2)(pool, pages, shape)
@@ -147,14 +146,11 @@ def test_convolution_equals_numpy(width, page):
     ("kernels", "heads", "key_dim", "page"),
     [
         pytest.param("gpu", (2, 4), 64, page_of(64, 256, jnp.float16), marks=needs_gpu_kernels),
-        *[("gpu", heads, 128, page_of(16, 256, jnp.bfloat16)) for heads in REAL_HEADS if ON_GPU],
-        ("tpu", (2, 4), 128, page_of(32, 256, jnp.bfloat16)),
+        pytest.param("tpu", (2, 4), 128, page_of(32, 256, jnp.bfloat16), marks=not_on_gpu),
     ],
 )
 def test_kernels_decode_as_transformers_does(kernels, heads, key_dim, page):
     rng, backend, steps = np.random.default_rng(0), Backend.choose(kernels), [[1, 0, 1], [0, 1, 1], [0, 0, 0]]
-    # Enough sequences for each program of a real GPU to take several tiles.
-    steps = np.tile(steps, 1 if backend.interpret else 5)
     assert delta_rule_path(heads[1], key_dim, key_dim, page, backend) == f"mosaic-{kernels}"
     sequences = [draw(rng, n, *heads, key_dim, key_dim) for n in np.sum(steps, axis=0)]
     spoil(sequences[1])
@@ -162,32 +158,22 @@ def test_kernels_decode_as_transformers_does(kernels, heads, key_dim, page):
 
 
 @needs_gpu_kernels
-@pytest.mark.parametrize("heads", REAL_HEADS if ON_GPU else [(1, 1)], ids=str)
-def test_the_gpu_kernels_run_mixed_steps_as_transformers_does(heads):
-    rng, steps = np.random.default_rng(0), [[3, 2, 0, 126], [66, 1, 1, 1], *[[300, 70, 9, 2]] * ON_GPU]
-    sequences = [draw(rng, n, *heads, 128, 128) for n in np.sum(steps, axis=0)]
+def test_the_gpu_kernels_run_mixed_steps_as_transformers_does():
+    rng, steps = np.random.default_rng(0), [[3, 2, 0, 126], [66, 1, 1, 1]]
+    sequences = [draw(rng, n, 1, 1, 128, 128) for n in np.sum(steps, axis=0)]
     spoil(sequences[1])
     harden(sequences[3])
     check_rule(on(Backend.choose("gpu")), sequences, steps, page_of(16, 256, jnp.bfloat16), tolerance=0.03)
 
 
-def self_check(backend, key_heads, heads):
-    sizes = {"key_dim": 128, "value_dim": 128, "page_size": 16, "dim": 256, "dtype": jnp.bfloat16}
-    checks.check_delta_rule(backend, key_heads=key_heads, heads=heads, **sizes)
-
-
-@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-@pytest.mark.parametrize("heads", REAL_HEADS, ids=str)
-def test_the_gpu_kernels_pass_the_self_check(heads):
-    self_check(Backend.choose("gpu"), *heads)
-
-
+@not_on_gpu
 def test_the_self_check_finds_a_state_that_was_not_stored(monkeypatch):
-    backend = Backend("mosaic-tpu", "cpu")
-    self_check(backend, 1, 1)
+    sizes = {"key_heads": 1, "heads": 1, "key_dim": 128, "value_dim": 128, "page_size": 16, "dim": 256}
+    check = partial(checks.check_delta_rule, Backend.choose("tpu"), dtype=jnp.bfloat16, **sizes)
+    check()
     monkeypatch.setattr(checks, "gated_delta_rule", lambda *args: (gated_delta_rule(*args)[0], args[5]))
     with pytest.raises(checks.KernelMismatchError):
-        self_check(backend, 1, 1)
+        check()
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])

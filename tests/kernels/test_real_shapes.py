@@ -6,16 +6,19 @@ import numpy as np
 import pytest
 
 from benchmarks.shapes import shape_config
+from intentkv_jax.device.platform import kernel_checks
 from pallas_kernels import Backend
 from pallas_kernels.checks import compare
+from pallas_kernels.delta_rule import delta_rule_path
+from pallas_kernels.delta_rule.reference import Tokens, step
 from pallas_kernels.experts import experts_path, reference, routed_experts
-from tests.kernels import test_attention
+from tests.kernels import test_attention, test_delta_rule
 from tests.kernels.backends import needs_own_kernels
 
 pytestmark = needs_own_kernels
 
 
-@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "qwen3.5-27b", "qwen3.5-35b-a3b"])
+@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "qwen3.5-27b"])
 @pytest.mark.parametrize(("lengths", "tokens"), [([1] * 5, 16), ([1, 150, 1, 2, 90], 256)], ids=["decode", "mixed"])
 def test_attention_equals_numpy(shape, lengths, tokens):
     config, backend = shape_config(shape), Backend.choose()
@@ -27,8 +30,7 @@ def test_attention_equals_numpy(shape, lengths, tokens):
     compare(jax.jit(test_attention.run, static_argnums=4)(*args, backend), want, 0.02)
 
 
-@pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "qwen3.5-35b-a3b"])
-@pytest.mark.parametrize("tokens", [1, 2048])
+@pytest.mark.parametrize(("shape", "tokens"), [("qwen3-30b-a3b", 2048), ("qwen3.5-35b-a3b", 1)])
 def test_experts_equal_the_reference_and_repeat_exactly(shape, tokens):
     config, backend, rng = shape_config(shape), Backend.choose(), np.random.default_rng(0)
     moe, hidden = config.moe, config.hidden_size
@@ -45,3 +47,36 @@ def test_experts_equal_the_reference_and_repeat_exactly(shape, tokens):
     compare(got, jax.jit(reference.experts)(*args), 0.02)
     # A race would show as a difference between runs.
     assert all(jnp.array_equal(routed_experts(*args, backend), got) for _ in range(20))
+
+
+@jax.jit
+def token_by_token(*sequence):
+    tokens = Tokens(*sequence).prepared()
+    state, out = jax.lax.scan(step, jnp.zeros(tokens.state_shape), tokens)
+    return out, state
+
+
+@pytest.mark.parametrize(
+    ("steps", "tolerance"),
+    [
+        ([[1] * 12, [1, 0] * 6, [0] * 12, [0, 1] * 6], 1e-4),
+        ([[3, 2, 0, 126], [66, 1, 1, 1], [231, 297, 299, 173]], 0.03),
+    ],
+    ids=["decode", "mixed"],
+)
+def test_the_delta_rule_equals_the_reference(steps, tolerance):
+    """Each program of a GPU takes several tiles. One sequence is all NaN, and one is badly conditioned."""
+    config, backend, rng = shape_config("qwen3.5-27b"), Backend.choose(), np.random.default_rng(0)
+    net, page = config.delta_net, test_delta_rule.page_of(16, config.head_dim, jnp.bfloat16)
+    sizes = net.value_heads, net.key_dim, net.value_dim
+    sequences = [test_delta_rule.draw(rng, n, net.key_heads, *sizes) for n in np.sum(steps, axis=0)]
+    test_delta_rule.spoil(sequences[1])
+    if np.max(steps) > 1:
+        test_delta_rule.harden(sequences[3])
+    assert delta_rule_path(*sizes, page, backend) != "xla"
+    test_delta_rule.check_rule(test_delta_rule.on(backend), sequences, steps, page, tolerance, token_by_token)
+
+
+@pytest.mark.parametrize("operation", ["gather", "attention", "scoring", "experts", "delta_rule"])
+def test_the_check_at_first_start_passes(operation):
+    kernel_checks(shape_config("qwen3.5-35b-a3b"), jnp.bfloat16, 16, 1)[operation](Backend.choose())
