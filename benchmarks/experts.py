@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import jax
@@ -28,23 +29,37 @@ def rounds(x: Array, gate_up: Array, down: Array, choices: Array, backend: Backe
     return x
 
 
+def prepare(shape: str, tokens: int, dtype: str, backend: Backend) -> jax.stages.Compiled:
+    experts, k, hidden, inner = map(SHAPES[shape].__getitem__, SIZES)
+    sizes = (tokens, hidden), (experts, 2 * inner, hidden), (experts, hidden, inner)
+    arguments = (
+        *(jax.ShapeDtypeStruct(size, dtype) for size in sizes),
+        jax.ShapeDtypeStruct((ROUNDS, tokens, k), "int32"),
+    )
+    return jax.jit(partial(rounds, backend=backend)).lower(*arguments).compile(compiler_options(backend))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.experts", description=__doc__)
     parser.add_argument("--shape", nargs="+", choices=MIXTURES, default=MIXTURES)
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 128, 2048])
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--kernels", choices=["auto", "xla"], default="auto")
     args = parser.parse_args(argv)
-    backend, rng, keys = Backend.choose(), np.random.default_rng(0), jax.random.split(jax.random.key(0), 3)
+    backend, rng, keys = Backend.choose(args.kernels), np.random.default_rng(0), jax.random.split(jax.random.key(0))
     on_cpu = backend.platform == "cpu"
     bandwidth = None if on_cpu else copy_bandwidth()
-    run = jax.jit(partial(rounds, backend=backend), compiler_options=compiler_options(backend))
+    with ThreadPoolExecutor() as threads:
+        cases = [(shape, tokens) for shape in args.shape for tokens in args.tokens]
+        programs = {case: threads.submit(prepare, *case, args.dtype, backend) for case in cases}
     for shape in args.shape:
         experts, k, hidden, inner = map(SHAPES[shape].__getitem__, SIZES)
         gate_up = jax.random.normal(keys[0], (experts, 2 * inner, hidden), args.dtype) * hidden**-0.5
         down = jax.random.normal(keys[1], (experts, hidden, inner), args.dtype) * inner**-0.5
         for tokens in args.tokens:
             choices = rng.random((ROUNDS, tokens, experts)).argsort()[..., :k]
-            x = jax.random.normal(keys[2], (tokens, hidden), args.dtype)
+            x = jax.device_put(rng.standard_normal((tokens, hidden), np.float32).astype(args.dtype))
+            run = programs[shape, tokens].result()
             took = seconds(run, x, gate_up, down, jnp.asarray(choices), repeats=1 if on_cpu else 20) / ROUNDS
             used = np.mean([len(np.unique(chosen)) for chosen in choices])
             rate = used / experts * (gate_up.nbytes + down.nbytes) / took
