@@ -163,7 +163,7 @@ def test_the_gpu_kernels_run_mixed_steps_as_transformers_does():
     sequences = [draw(rng, n, 1, 1, 128, 128) for n in np.sum(steps, axis=0)]
     spoil(sequences[1])
     harden(sequences[3])
-    check_rule(on(Backend.choose("gpu")), sequences, steps, page_of(16, 256, jnp.bfloat16), tolerance=0.03)
+    check_rule(on(Backend.choose("gpu")), sequences, steps, page_of(16, 256, jnp.float16), tolerance=0.01)
 
 
 @not_on_gpu

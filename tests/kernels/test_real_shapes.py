@@ -16,6 +16,8 @@ from tests.kernels import test_attention, test_delta_rule
 from tests.kernels.backends import needs_own_kernels
 
 pytestmark = needs_own_kernels
+DECODE_STEPS = [[1] * 12, [1, 0] * 6, [0] * 12, [0, 1] * 6]
+MIXED_STEPS = [[3, 2, 0, 126], [66, 1, 1, 1], [231, 297, 299, 173]]
 
 
 @pytest.mark.parametrize("shape", ["qwen3-30b-a3b", "qwen3.5-27b"])
@@ -57,21 +59,20 @@ def token_by_token(*sequence):
 
 
 @pytest.mark.parametrize(
-    ("steps", "tolerance"),
-    [
-        ([[1] * 12, [1, 0] * 6, [0] * 12, [0, 1] * 6], 1e-4),
-        ([[3, 2, 0, 126], [66, 1, 1, 1], [231, 297, 299, 173]], 0.03),
-    ],
-    ids=["decode", "mixed"],
+    ("steps", "dtype", "tolerance"),
+    [(DECODE_STEPS, jnp.bfloat16, 1e-4), (MIXED_STEPS, jnp.bfloat16, 0.02), (MIXED_STEPS, jnp.float16, 0.02)],
+    ids=["decode", "mixed", "badly conditioned"],
 )
-def test_the_delta_rule_equals_the_reference(steps, tolerance):
-    """Each program of a GPU takes several tiles. One sequence is all NaN, and one is badly conditioned."""
+def test_the_delta_rule_equals_the_reference(steps, dtype, tolerance):
+    """Each program of a GPU takes several tiles, and one sequence is all NaN."""
     config, backend, rng = shape_config("qwen3.5-27b"), Backend.choose(), np.random.default_rng(0)
-    net, page = config.delta_net, test_delta_rule.page_of(16, config.head_dim, jnp.bfloat16)
+    if dtype == jnp.float16 and backend.platform == "tpu":
+        pytest.skip("a TPU has no float16")
+    net, page = config.delta_net, test_delta_rule.page_of(16, config.head_dim, dtype)
     sizes = net.value_heads, net.key_dim, net.value_dim
     sequences = [test_delta_rule.draw(rng, n, net.key_heads, *sizes) for n in np.sum(steps, axis=0)]
     test_delta_rule.spoil(sequences[1])
-    if np.max(steps) > 1:
+    if dtype == jnp.float16:
         test_delta_rule.harden(sequences[3])
     assert delta_rule_path(*sizes, page, backend) != "xla"
     test_delta_rule.check_rule(test_delta_rule.on(backend), sequences, steps, page, tolerance, token_by_token)
