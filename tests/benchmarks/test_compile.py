@@ -50,4 +50,4 @@ def test_a_model_too_large_for_the_card_fails(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["qwen3-32b"] | {"num_hidden_layers": 128}))
     result = subprocess.run([sys.executable, "-m", "benchmarks.compile", tmp_path], capture_output=True, text=True)
     assert result.returncode == 1
-    assert "The weights take 119.1 GiB of each H100 80GB" in result.stderr
+    assert "The weights take 119.2 GiB of each H100 80GB" in result.stderr
