@@ -47,7 +47,7 @@ def test_a_trained_head_lowers_the_validation_loss_and_runs(train, tiny, tmp_pat
         assert train("head", "--policy", policy) == 0
     losses = [float(loss) for loss in re.findall(r"validation loss (\S+)", caplog.text)]
     assert losses[-1] < losses[0]
-    assert sorted(path.name for path in (tmp_path / "head").iterdir()) == ["head.json", "weights"]
+    assert sorted(path.name for path in (tmp_path / "head").iterdir()) == ["SHA256SUMS", "head.json", "weights"]
     with Engine.from_pretrained(tiny, policy=policy, head=tmp_path / "head", budget=64, **SMALL) as engine:
         engine.generate(session(5), max_tokens=1)
         assert engine.stats().evicted_pages
