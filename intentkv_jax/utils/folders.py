@@ -6,9 +6,13 @@ from pathlib import Path
 HEAD_MANIFEST, CONVERTED_MANIFEST = "head.json", "intentkv.json"
 WEIGHTS, CHECKSUMS = "weights", "SHA256SUMS"
 # Named, since a trainer's logs or a run's output may be in the folder too.
-_MODEL_FILES = (
+MAIN_MODEL_FILES = (
     *("config.json", "generation_config.json", "tokenizer*", "chat_template.*"),
     *("*.safetensors", f"{WEIGHTS}/**/*"),
+)
+_MODEL_FILES = (
+    *MAIN_MODEL_FILES,
+    *("vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json", "additional_chat_templates/*"),
 )
 
 
@@ -21,9 +25,9 @@ def locate_model(model: str) -> str:
     return str(folder.resolve()) if (folder := Path(model).expanduser()).is_dir() else model
 
 
-def model_files(folder: Path) -> list[Path]:
+def model_files(folder: Path, patterns: tuple[str, ...] = _MODEL_FILES) -> list[Path]:
     """Those that decide the model's replies. Stored digests depend on this choice and this order."""
-    return sorted({path for pattern in _MODEL_FILES for path in folder.glob(pattern) if path.is_file()})
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
 
 def head_files(head: str | None) -> list[Path]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.utils.checksums import digest_model
-from intentkv_jax.utils.folders import head_files, locate_model, model_files
+from intentkv_jax.utils.folders import MAIN_MODEL_FILES, head_files, locate_model, model_files
 
 FORMAT = 2
 # All other settings are taken to change the answers, so that a new one is guarded by default.
@@ -31,7 +31,7 @@ def make_run_config(input_digest: str, model: str, settings: Settings) -> dict[s
 def sampled_digest(folder: Path) -> str:
     """What records of format 1 hold as `weights`."""
     digest = hashlib.sha256()
-    for path in model_files(folder):
+    for path in model_files(folder, MAIN_MODEL_FILES):
         size = path.stat().st_size
         digest.update(size.to_bytes(8))
         with path.open("rb") as file:

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 from intentkv_jax.api.errors import EngineStoppedError, ModelError, RequestError
+from intentkv_jax.model.folder import CONFIG, GENERATION_CONFIG, TOKENIZER_FILES
 from serve.batch.errors import BatchError
 from serve.batch.output import Output
 from tests.serve.helpers import ROOT, chat_line, encode, make_reply, read_records, write_lines
@@ -198,9 +199,19 @@ def test_other_weights_in_the_same_folder_are_refused(batch, refused, tmp_path):
     refused("weights was", "--model", model)
 
 
+@pytest.mark.parametrize("name", [CONFIG, GENERATION_CONFIG, *TOKENIZER_FILES])
+def test_a_change_to_any_config_or_tokenizer_file_is_refused(batch, refused, tmp_path, name):
+    (path := tmp_path / "model" / name).parent.mkdir(parents=True)
+    path.write_text("before")
+    batch("--model", tmp_path / "model")
+    path.write_text("after")
+    refused("weights was", "--model", tmp_path / "model")
+
+
 def test_records_of_format_1_know_the_weights_by_samples(batch, refused, output, tmp_path):
     (model := tmp_path / "model").mkdir()
     (model / "model.safetensors").write_bytes(bytes(range(251)) * 9000)
+    (model / "merges.txt").write_text("Format 1 did not sample this.")
     batch("--model", model)
     first, *_ = read_records(output)
     del first["intentkv"]["flags"]
