@@ -61,7 +61,7 @@ class Source:
             if not entries:
                 if b"\0" in raw and not raw.startswith(b'{"'):
                     raise self._refusal("is not UTF-8 text: it may be compressed, as with gzip, or in UTF-16")
-                first_line, opens_array = line, raw.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"[")
+                first_line, opening = line, raw.removeprefix(codecs.BOM_UTF8).strip()
             first = number
             if line.custom_id is not None and number not in self._unnamed:
                 first = first_use.setdefault(_hash(line.custom_id), number)
@@ -70,8 +70,10 @@ class Source:
             entries.append(Entry(number, offset, zlib.crc32(raw), key, repeats))
         if not entries:
             raise BatchError(f"{self.path} is empty.")
-        if opens_array and (raw.rstrip().endswith(b"]") or not self._has_request):
+        if opening.startswith(b"[") and (raw.rstrip().endswith(b"]") or not self._has_request):
             raise self._refusal("is a JSON array")
+        if opening.endswith((b"[", b"{")) and not raw.strip(b"]} \t\r\n"):
+            raise self._refusal("has JSON that spans lines")
         if not self._has_request:
             raise self._refusal(f"has no line that is a request (line {first_line.number}: {first_line.content})")
         for number in self._unnamed:

@@ -108,9 +108,10 @@ OTHER_FORMS = {
     "UTF-32": (TEXT.encode("utf-32"), "not UTF-8"),
     "array": (f"[{','.join(LINES)}]".encode(), "JSON array"),
     "array of lines": (("[\n" + ",\n".join(LINES) + "\n]\n").encode("utf-8-sig"), "JSON array"),
-    "indented": (json.dumps(chat_line("a"), indent=2).encode(), "line 1: The request is not JSON"),
+    "indented": (json.dumps(chat_line("a"), indent=2).encode(), "spans lines"),
+    "array in an object": (('{"requests": [\n' + ",\n".join(LINES) + "\n]}\n").encode(), "spans lines"),
     "carriage returns": (TEXT.replace("\n", "\r").encode(), "Extra data"),
-    "CSV": (b"id,prompt\n1,Hello\n", "not JSON"),
+    "CSV": (b"id,prompt\n1,Hello\n", "line 1: The request is not JSON"),
     "another data set": (b'{"id": 1, "question": "Hi"}', "either url and body, or messages"),
 }
 
