@@ -171,9 +171,8 @@ def assert_nothing_leaked(engine, http):
     wait_until(lambda: http.metric("http_queue") == 0 and inside(engine, lambda core: core.idle))
 
     def look(core):
-        sessions = core.scheduler.sessions
         assert_pages_add_up(core.manager)
-        sessions.cache.reclaim(engine.limits.pool_columns)
-        return len(core.scheduler.running), core.scheduler.waiting, sessions.allocator.free
+        core.manager._prefixes.reclaim(engine.limits.pool_columns)
+        return len(core.scheduler.running), core.scheduler.waiting, core.manager.free_pages
 
     assert inside(engine, look) == (0, 0, engine.limits.pool_pages)
