@@ -57,7 +57,7 @@ class Reply:
         """The reply as an OpenAI assistant message, ready to append to the history."""
         message: dict[str, Any] = {"role": "assistant", "content": self.content}
         if self.reasoning:
-            message["reasoning_content"] = self.reasoning
+            message["reasoning"] = message["reasoning_content"] = self.reasoning  # Clients read one or the other.
         if self.tool_calls:
             message["content"] = self.content or None
             message["tool_calls"] = [

@@ -68,7 +68,7 @@ class ChatChunks(_Chunks):
 
         parts: list[dict[str, Any]] = []
         if delta.reasoning:
-            parts.append({"reasoning_content": delta.reasoning})
+            parts.append({"reasoning": delta.reasoning, "reasoning_content": delta.reasoning})
         if delta.content or (delta.reply and delta.reply.message["content"] == ""):
             parts.append({"content": delta.content})
         for call in delta.tool_calls:

@@ -87,7 +87,7 @@ def test_parallel_calls(ask):
 
 def test_unfinished_reasoning_is_only_reasoning(ask):
     choice = ask("<think>\nLet me see", max_tokens=5)
-    assert choice["message"] == {"role": "assistant", "content": "", "reasoning_content": "Let"}
+    assert choice["message"] == {"role": "assistant", "content": "", "reasoning": "Let", "reasoning_content": "Let"}
     assert choice["finish_reason"] == "length"
 
 
