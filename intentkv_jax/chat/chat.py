@@ -1,25 +1,30 @@
 """Everything that the engine needs from a tokenizer and its chat template."""
 
+import json
+import math
 import os
 from collections.abc import Iterable, Sequence
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from intentkv_jax.api.errors import ModelError
+from intentkv_jax.api.reply import ToolCall
 from intentkv_jax.api.request import Request
+from intentkv_jax.chat.calls.registry import DEFAULT_FORMAT
 from intentkv_jax.chat.encoder import Encoder
 from intentkv_jax.chat.grammar import Grammar, GrammarCompiler
 from intentkv_jax.chat.loading import load_tokenizer
-from intentkv_jax.chat.markers import find_markers
+from intentkv_jax.chat.markers import EndOfTurn, find_end_of_turn, find_markers
 from intentkv_jax.chat.messages import read_messages
-from intentkv_jax.chat.options import read_options
+from intentkv_jax.chat.options import ReplyOptions, read_options
 from intentkv_jax.chat.reader import ReplyReader
 from intentkv_jax.chat.splitter import Splitter, Thinking
 from intentkv_jax.chat.tags import END_THINK, THINK
 from intentkv_jax.chat.template import Template
 from intentkv_jax.chat.turns import Tokens
-from intentkv_jax.chat.values import Copier, refuse
+from intentkv_jax.chat.values import Copier, refuse, well_formed
 from intentkv_jax.chat.vocabulary import Vocabulary
 
 # Enough tokens to hold a think tag and its line breaks, even at one byte each.
@@ -42,44 +47,55 @@ class Chat:
         self.added_ids = frozenset(self._vocabulary.added_ids.values())
         self.eos_id: int = tokenizer.eos_token_id
         self.markers = find_markers(self._template, self._encoder, self._vocabulary) if self._template else None
-        self._grammars = GrammarCompiler(self._vocabulary, self.eos_id)
+        """None if the template gives no prune points."""
+        self.call_format = self._template.can.form if self._template else DEFAULT_FORMAT
+        self._end_of_turn = find_end_of_turn(self._template, self._vocabulary) if self._template else EndOfTurn()
+        self._grammars = GrammarCompiler(self._vocabulary, self.call_format, self.eos_id)
 
     @classmethod
     def from_folder(cls, folder: str | os.PathLike[str]) -> Self:
         return cls(load_tokenizer(Path(folder)))
 
-    def encode(self, request: Request, *, today: date | None = None) -> Tokens:
-        """The prompt of a request that has `messages` or `text`. `today` is for a template that writes the date."""
+    def encode(self, request: Request, *, today: date | None = None, context: float = math.inf) -> Tokens:
+        """The prompt of a request that has `messages` or `text`. `today` is for a template that writes the date.
+
+        A prompt that is far longer than `context` tokens is refused, at a cost near its own size.
+        """
         read_options(request)
+        encode = partial(self._encoder.encode, salt=request.cache_salt, context=context)
         if request.text is not None:
-            return self._encoder.encode(Copier().copy(request.text, "text"), request.cache_salt)
+            return self._encoder.add_edges(encode(Copier().copy(request.text, "text")))
         if self._template is None:
             refuse("messages", "need a chat template, and this model has none: send text or token_ids")
-        messages = read_messages(request.messages, keep_argument_text=self._template.keeps_argument_text)
+        decode = str if self._template.can.keeps_argument_text else self.call_format.template_arguments
         copier = Copier(self._encoder.escape)
         text = self._template.render(
-            copier.copy(messages, "messages"),
+            copier.copy(read_messages(request.messages, decode), "messages"),
             copier.copy(request.tools, "tools"),
             copier.copy(request.chat_template_kwargs, "chat_template_kwargs"),
             today=today,
         )
-        return self._encoder.encode(text, request.cache_salt)
+        return encode(text)
+
+    def end_ids(self, request: Request) -> frozenset[int]:
+        """The tokens that end a reply. A base model's EOS is not the one with which its template ends a turn."""
+        return frozenset([self.eos_id, *(() if request.messages is None else self._end_of_turn.ids)])
 
     def reader(self, request: Request, prompt_ids: Tokens | Sequence[int]) -> ReplyReader:
         options = read_options(request)
-        splitter = Splitter(
-            self._thinking(request, prompt_ids),
-            read_calls=bool(options.functions),
-            single_call=not request.parallel_tool_calls,
-        )
-        return ReplyReader(self._vocabulary, request.stops, splitter)
+        is_allowed = partial(self._is_allowed, options, request.cache_salt)
+        notes_gap = self._template is not None and self._template.can.needs_think_block
+        thinking = self._thinking(request, prompt_ids)
+        splitter = Splitter(thinking, self.call_format, options, is_allowed, notes_gap=notes_gap)
+        end_text = "" if request.messages is None or request.ignore_eos else self._end_of_turn.text
+        return ReplyReader(self._vocabulary, request.stops, end_text, splitter)
 
     def grammar(
         self, request: Request, prompt_ids: Tokens | Sequence[int], eos_ids: Iterable[int], vocab_size: int
     ) -> Grammar | None:
         """None if nothing constrains the reply. `vocab_size` is the model's, padding included."""
         options = read_options(request)
-        if not options.must_call and options.schema is None:
+        if not options.constrained:
             return None
         thinking = self._thinking(request, prompt_ids)
         return self._grammars.compile(options, thinking, tuple(eos_ids) or (self.eos_id,), vocab_size)
@@ -87,11 +103,17 @@ class Chat:
     def token_bytes(self, token_id: int) -> bytes:
         return self._vocabulary.token_bytes(token_id)
 
+    def _is_allowed(self, options: ReplyOptions, salt: str | None, call: ToolCall) -> bool:
+        if not any(function.strict and function.name == call.name for function in options.functions):
+            return True
+        written = well_formed(self.call_format.write(call.name, json.loads(call.arguments)))
+        return self._grammars.admits(options, self._encoder.encode(self._encoder.escape(written), salt))
+
     def _thinking(self, request: Request, prompt_ids: Tokens | Sequence[int]) -> Thinking:
         if request.messages is None or self._template is None:
             return Thinking.OFF
         tail = b"".join(self.token_bytes(int(token)) for token in prompt_ids[-_PROMPT_TAIL:]).rstrip()
         if tail.endswith(THINK.encode()):
             return Thinking.OPEN
-        can_think = self._template.knows_reasoning or THINK in self._vocabulary.added_ids
+        can_think = self._template.can.knows_reasoning or THINK in self._vocabulary.added_ids
         return Thinking.ALLOWED if can_think and not tail.endswith(END_THINK.encode()) else Thinking.OFF

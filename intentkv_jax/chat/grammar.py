@@ -2,15 +2,19 @@
 
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from jaxtyping import UInt32
 
 from intentkv_jax.api.errors import RequestError
-from intentkv_jax.chat.lark import json_rules, reply_grammar
+from intentkv_jax.chat.calls.base import CallFormat
+from intentkv_jax.chat.lark import check_grammar, summary
 from intentkv_jax.chat.options import ReplyOptions
+from intentkv_jax.chat.reply_grammar import ReplyGrammar
 from intentkv_jax.chat.splitter import Thinking
+from intentkv_jax.chat.turns import Tokens
 from intentkv_jax.chat.values import refuse
 from intentkv_jax.chat.vocabulary import Vocabulary
 
@@ -50,29 +54,38 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(f"The reply cannot be kept to its schema: {_summary(self._matcher.get_error())}")
+            raise RequestError(f"The reply cannot be kept to its schema: {summary(self._matcher.get_error())}")
 
 
 class GrammarCompiler:
-    def __init__(self, vocabulary: Vocabulary, eos_id: int) -> None:
+    def __init__(self, vocabulary: Vocabulary, form: CallFormat, eos_id: int) -> None:
         self._vocabulary = vocabulary
+        self._source = ReplyGrammar(vocabulary, form).source
         self._eos_id = eos_id
         self._tokenizer: Any = None
         self._lock = threading.Lock()
 
     def compile(self, options: ReplyOptions, thinking: Thinking, eos_ids: Iterable[int], vocab_size: int) -> Grammar:
+        return Grammar(self._matcher(options, thinking), eos_ids, vocab_size, self._eos_id)
+
+    def admits(self, options: ReplyOptions, answer: Tokens) -> bool:
+        matcher = self._matcher(options, Thinking.OFF)
+        return matcher.try_consume_tokens(answer.tolist()) == len(answer) and matcher.is_accepting()
+
+    def _matcher(self, options: ReplyOptions, thinking: Thinking) -> Any:
         from llguidance import LLMatcher
 
-        rules = json_rules(options)
-        source = reply_grammar(options, rules, thinking, self._vocabulary.added_ids)
-        matcher = LLMatcher(self._shared_tokenizer(), source, log_level=0)
+        matcher = LLMatcher(self._shared_tokenizer(), self._source(options, thinking), log_level=0)
         if matcher.is_error():
-            for place, rule in rules.items():
-                if problem := LLMatcher.validate_grammar(f"start: {rule}"):
-                    refuse(place, f"has a schema that cannot be enforced: {_summary(problem)}")
+            calls = replace(options, schema=None, must_call=options.binds_answer)
+            parts = {f"{each.place}.parameters": replace(calls, functions=(each,)) for each in options.functions}
+            if options.schema is not None:
+                parts["response_format"] = replace(options, functions=(), must_call=False)
+            for place, part in parts.items():
+                check_grammar(self._source(part, Thinking.OFF), place)
             place = "tools" if options.functions else "response_format"
-            refuse(place, f"cannot be enforced: {_summary(matcher.get_error())}")
-        return Grammar(matcher, eos_ids, vocab_size, self._eos_id)
+            refuse(place, f"cannot be enforced: {summary(matcher.get_error())}")
+        return matcher
 
     def _shared_tokenizer(self) -> Any:
         """Built on first use, since it takes about a second and most runs need no grammar."""
@@ -86,8 +99,3 @@ class GrammarCompiler:
                 except ValueError as error:
                     raise RequestError(f"This model's tokenizer does not support grammars: {error}") from error
             return self._tokenizer
-
-
-def _summary(error: str) -> str:
-    """llguidance follows its first line with a dump of the grammar."""
-    return error.partition("\n")[0][:300].rstrip(".")

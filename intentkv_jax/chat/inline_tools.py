@@ -1,12 +1,12 @@
 """Tools, calls and results written into plain messages, in Qwen2.5's format, for templates that lack it."""
 
-import json
-from functools import partial
 from itertools import groupby
 from typing import Any
 
+from intentkv_jax.chat.calls.json_text import to_json
+from intentkv_jax.chat.calls.registry import DEFAULT_FORMAT
 from intentkv_jax.chat.messages import Message
-from intentkv_jax.chat.tags import CALL, END_CALL, END_RESULT, RESULT
+from intentkv_jax.chat.tags import END_RESULT, RESULT
 
 _INSTRUCTIONS = """# Tools
 
@@ -23,25 +23,26 @@ For each function call, return a json object with function name and arguments wi
 {{"name": <function-name>, "arguments": <args-json-object>}}
 </tool_call>"""
 
-_to_json = partial(json.dumps, ensure_ascii=False)
+
+def inline_tool_list(messages: list[Message], tools: list[Any], default_system: str) -> list[Message]:
+    has_system = messages[0]["role"] == "system"
+    system = messages[0]["content"] if has_system else default_system
+    instructions = _INSTRUCTIONS.format(tools="\n".join(map(to_json, tools)))
+    return [{"role": "system", "content": "\n\n".join(filter(None, (system, instructions)))}, *messages[has_system:]]
 
 
-def inline_tools(messages: list[Message], tools: list[Any] | None, default_system: str) -> list[Message]:
+def inline_calls(messages: list[Message], *, keep_argument_text: bool) -> list[Message]:
+    def write(name: str, arguments: Any) -> str:
+        is_text = keep_argument_text and isinstance(arguments, str)
+        return DEFAULT_FORMAT.wrap(name, arguments if is_text else to_json(arguments))
+
     plain: list[Message] = []
     for are_results, group in groupby(messages, key=lambda message: message["role"] == "tool"):
         if are_results:
             results = (f"{RESULT}\n{message['content']}\n{END_RESULT}" for message in group)
             plain.append({"role": "user", "content": "\n".join(results)})
-        else:
-            plain.extend(map(_inline_calls, group))
-    if tools:
-        system = plain.pop(0)["content"] if plain[0]["role"] == "system" else default_system
-        instructions = _INSTRUCTIONS.format(tools="\n".join(map(_to_json, tools)))
-        plain.insert(0, {"role": "system", "content": "\n\n".join(filter(None, (system, instructions)))})
+            continue
+        for message in map(dict, group):
+            calls = [write(**call["function"]) for call in message.pop("tool_calls", ())]
+            plain.append(message | {"content": "\n".join(filter(None, (message["content"], *calls)))})
     return plain
-
-
-def _inline_calls(message: Message) -> Message:
-    message = dict(message)
-    calls = [f"{CALL}\n{_to_json(call['function'])}\n{END_CALL}" for call in message.pop("tool_calls", ())]
-    return message | {"content": "\n".join(filter(None, (message["content"], *calls)))}

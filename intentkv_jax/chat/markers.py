@@ -1,21 +1,39 @@
-"""The token ids that open each kind of message, derived from the template."""
+"""The token ids that open each kind of message, and what ends a turn, derived from the template."""
+
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
 
 from intentkv_jax.api.errors import RequestError
+from intentkv_jax.chat.capabilities import ANSWER, FOLLOW_UP, SYSTEM, TOOL_RESULT, USER, tool_round
 from intentkv_jax.chat.encoder import Encoder
-from intentkv_jax.chat.template import SYSTEM, TOOL_RESULT, USER, Template, tool_round
-from intentkv_jax.chat.turns import Markers
+from intentkv_jax.chat.messages import Message
+from intentkv_jax.chat.template import Template
+from intentkv_jax.chat.turns import Markers, find_layout
 from intentkv_jax.chat.vocabulary import Vocabulary
+
+_DIALOGUE = [USER, ANSWER, FOLLOW_UP]
+
+
+@dataclass(frozen=True)
+class EndOfTurn:
+    ids: frozenset[int] = frozenset()
+    text: str = ""
+    """For a template that spells it out."""
+
+
+def find_end_of_turn(template: Template, vocabulary: Vocabulary) -> EndOfTurn:
+    """What the template writes first after an answer."""
+    after = _between(_render(template, _DIALOGUE), ANSWER["content"], FOLLOW_UP["content"])
+    if tokens := [text for text in vocabulary.added_ids if text.strip() and after.lstrip().startswith(text)]:
+        texts = max(tokens, key=len), template.can.form.end_token
+        return EndOfTurn(frozenset(vocabulary.added_ids[text] for text in texts if text in vocabulary.added_ids))
+    line = re.match(r"\s*\S.*", after)
+    return EndOfTurn(text=line[0].rstrip() if line else "")
 
 
 def find_markers(template: Template, encoder: Encoder, vocabulary: Vocabulary) -> Markers | None:
-    """None unless one control token opens every kind of message."""
-    try:
-        closed = template.render([USER], open_reply=False)
-        opened = template.render([USER])
-        with_system = template.render([SYSTEM, USER])
-        with_result = template.render(tool_round({}))
-    except RequestError:
-        return None
+    """None unless control tokens open the assistant's messages and the user's, and tell them apart."""
 
     def encode(text: str) -> tuple[int, ...]:
         return tuple(encoder.encode(text).tolist())
@@ -24,20 +42,49 @@ def find_markers(template: Template, encoder: Encoder, vocabulary: Vocabulary) -
         # The line break is left out, as it can merge with the content.
         return encode(header.partition("\n")[0].rstrip())
 
-    assistant = role_line(opened[len(closed) :]) if opened.startswith(closed) else ()
+    def from_last_control(text: str) -> str:
+        return text[max([0, *map(text.rfind, vocabulary.control_ids)]) :]
+
+    closed, dialogue = _render(template, [USER], open_reply=False), _render(template, _DIALOGUE)
+    # Only the last turn's header may open a think block, so the part that all turns share is the marker.
+    shared = commonprefix([_render(template, [USER]), dialogue.partition(ANSWER["content"])[0]])  # noqa: RUF071
+    between_turns = shared.partition(USER["content"])[2]
+    opening = (shared.startswith(closed) and shared[len(closed) :]) or from_last_control(between_turns)
+    assistant = role_line(opening.lstrip())
     if not assistant or assistant[0] not in vocabulary.control_ids.values():
         return None
     opener = vocabulary.token_bytes(assistant[0]).decode()
 
-    def header(text: str, content: str) -> str:
-        before, found, _ = text.partition(content)
-        return before[before.rindex(opener) :] if found and opener in before else ""
+    def header(text: str, after: str, content: str) -> str:
+        before = _between(text, after, content)
+        found = before[before.rindex(opener) :] if opener in before else from_last_control(before)
+        return found if found.startswith(tuple(vocabulary.control_ids)) else ""
 
-    system = role_line(header(with_system, SYSTEM["content"]))
-    tool = encode(header(with_result, TOOL_RESULT["content"]).rstrip())
-    if tool and tool[-1] not in vocabulary.added_ids.values():
-        tool = tool[:-1]  # The ">" that ends a spelled-out tag merges with what follows.
-    user = encode(header(closed, USER["content"]))
-    if not user or any(user[: len(marker)] == marker for marker in (system, assistant, tool)):
-        return None
-    return Markers(system=system, assistant=assistant, tool=tool)
+    user_header = header(dialogue, ANSWER["content"], FOLLOW_UP["content"])
+    user = role_line(user_header)
+    system = role_line(header(_render(template, [SYSTEM, USER]), "", SYSTEM["content"]))
+    with_result = _render(template, tool_round({}))
+    tool_header = header(with_result, between_turns, TOOL_RESULT["content"])
+    if (tool := role_line(tool_header)) == user:
+        tool = encode(tool_header.rstrip())
+        if tool and tool[-1] not in vocabulary.added_ids.values():
+            tool = tool[:-1]  # The ">" that ends a spelled-out tag merges with what follows.
+
+    def distinct(marker: tuple[int, ...]) -> tuple[int, ...]:
+        return () if encode(user_header)[: len(marker)] == marker else marker
+
+    markers = Markers(system=distinct(system), assistant=assistant, tool=distinct(tool), user=user)
+    turns = find_layout(encoder.encode(dialogue), markers).turns
+    return markers if [turn.from_user for turn in turns] == [True, True] else None
+
+
+def _render(template: Template, messages: list[Message], *, open_reply: bool = True) -> str:
+    try:
+        return template.render(messages, open_reply=open_reply)
+    except RequestError:
+        return ""
+
+
+def _between(text: str, first: str, second: str) -> str:
+    between, found, _ = (text.partition(first)[2] if first else text).partition(second)
+    return between if found else ""

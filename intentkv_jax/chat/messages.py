@@ -1,32 +1,24 @@
 """OpenAI messages, checked and brought to the one form that chat templates read."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from intentkv_jax.api.errors import RequestError
-from intentkv_jax.chat.values import (
-    MAX_VALUES,
-    Copier,
-    describe,
-    expect,
-    expect_name,
-    parse_object,
-    refuse,
-)
+from intentkv_jax.chat.values import MAX_VALUES, Copier, describe, expect, refuse
 
 type Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
-def read_messages(messages: Any, *, keep_argument_text: bool) -> list[Message]:
-    """`keep_argument_text` is for templates that print a call's arguments as given when they are a string."""
+def read_messages(messages: Any, decode: Callable[[str], Any] = str) -> list[Message]:
+    """`decode` is applied to a call's arguments where they are text."""
     if not 0 < len(expect(messages, list, "messages")) <= MAX_VALUES:
         refuse("messages", f"must hold from 1 to {MAX_VALUES:,} messages")
-    return [_message(item, f"messages[{index}]", keep_argument_text) for index, item in enumerate(messages)]
+    return [_message(item, f"messages[{index}]", decode) for index, item in enumerate(messages)]
 
 
-def _message(given: Any, place: str, keep_argument_text: bool) -> Message:
+def _message(given: Any, place: str, decode: Callable[[str], Any]) -> Message:
     role = expect(given, dict, place).get("role")
     if not isinstance(role, str) or role not in _ROLES:
         refuse(f"{place}.role", f"must be one of {', '.join(_ROLES)}, not {describe(role)}")
@@ -45,7 +37,7 @@ def _message(given: Any, place: str, keep_argument_text: bool) -> Message:
         if role != "assistant":
             refuse(f"{place}.tool_calls", "is allowed only in an assistant message")
         message["tool_calls"] = [
-            _call(call, f"{place}.tool_calls[{index}]", keep_argument_text) for index, call in enumerate(calls)
+            _call(call, f"{place}.tool_calls[{index}]", decode) for index, call in enumerate(calls)
         ]
     return message
 
@@ -64,25 +56,16 @@ def _text(content: Any, place: str) -> str:
     return "\n".join(texts)
 
 
-def _call(given: Any, place: str, keep_argument_text: bool) -> dict[str, Any]:
+def _call(given: Any, place: str, decode: Callable[[str], Any]) -> dict[str, Any]:
+    """Whatever a model once wrote must not block its session, so any name and any arguments will do."""
     function = expect(expect(given, dict, place).get("function"), dict, f"{place}.function")
-    name = expect_name(function.get("name"), f"{place}.function.name")
+    name = expect(function.get("name"), str, f"{place}.function.name", optional=True) or ""
     arguments = function.get("arguments")
     if not isinstance(arguments, str | Mapping | None):
-        refuse(f"{place}.function.arguments", f"must be a string or an object, not {describe(arguments)}")
-    if arguments and isinstance(arguments, str) and not keep_argument_text:
-        arguments = _decoded(arguments)
+        arguments = json.dumps(Copier().copy(arguments, f"{place}.function.arguments"), ensure_ascii=False)
+    if isinstance(arguments, str):
+        arguments = arguments.strip() and decode(arguments)
     call = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
     if expect(given.get("id"), str, f"{place}.id", optional=True) is not None:
         call["id"] = given["id"]
     return call
-
-
-def _decoded(arguments: str) -> dict[str, Any] | str:
-    """Models do write broken arguments, and a history that holds them must still render: they stay text."""
-    parsed = parse_object(arguments)
-    try:
-        # The depth at which they will lie in `messages`.
-        return arguments if parsed is None else Copier().copy(parsed, "arguments", depth=5)
-    except RequestError:
-        return arguments

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from intentkv_jax.api.request import Request
-from intentkv_jax.chat.values import describe, expect, expect_name, refuse
+from intentkv_jax.chat.values import describe, expect, expect_name, refuse, well_formed
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,16 @@ class ReplyOptions:
     single_call: bool
     schema: Mapping[str, Any] | None
     """Binds an answer that is not a call."""
+    stops: tuple[str, ...]
+
+    @property
+    def binds_answer(self) -> bool:
+        """The answer cannot be free text."""
+        return self.must_call or self.schema is not None
+
+    @property
+    def constrained(self) -> bool:
+        return self.binds_answer or any(function.strict for function in self.functions)
 
 
 def read_options(request: Request) -> ReplyOptions:
@@ -50,6 +60,7 @@ def read_options(request: Request) -> ReplyOptions:
         must_call=named or choice == "required",
         single_call=named or not request.parallel_tool_calls,
         schema=_schema(request.response_format),
+        stops=request.stops,
     )
 
 
@@ -60,7 +71,7 @@ def _function(tool: Any, place: str) -> Function:
     function = expect(tool.get("function"), dict, place)
     expect(function.get("description"), str, f"{place}.description", optional=True)
     return Function(
-        name=expect_name(function.get("name"), f"{place}.name"),
+        name=well_formed(expect_name(function.get("name"), f"{place}.name")),
         parameters=expect(function.get("parameters"), dict, f"{place}.parameters", optional=True),
         strict=bool(expect(function.get("strict"), bool, f"{place}.strict", optional=True)),
         place=place,

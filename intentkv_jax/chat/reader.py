@@ -12,15 +12,16 @@ from intentkv_jax.chat.vocabulary import Vocabulary
 
 
 class ReplyReader:
-    """Bytes become characters, stop strings cut the text, and the splitter sorts what is left."""
+    """Bytes become characters, and the splitter sorts them."""
 
-    def __init__(self, vocabulary: Vocabulary, stops: tuple[str, ...], splitter: Splitter) -> None:
+    def __init__(self, vocabulary: Vocabulary, stops: tuple[str, ...], end_text: str, splitter: Splitter) -> None:
+        """`end_text` ends the turn, for a template that has no token for that."""
         self.stopped = False
-        """A stop string has matched, or the one allowed call has closed."""
-        self.can_stop = bool(stops) or splitter.single_call
+        """The turn has ended, a stop string has matched, or the one allowed call has closed."""
+        self.can_stop = splitter.can_stop or bool(end_text)
         self._vocabulary = vocabulary
         self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._stops = Scanner(stops)
+        self._end = Scanner(filter(None, [end_text]))
         self._stop_ids = {vocabulary.added_ids.get(stop) for stop in stops}
         self._splitter = splitter
 
@@ -28,14 +29,13 @@ class ReplyReader:
         if self.stopped:
             return Delta()
         if token_id in self._vocabulary.special_ids:
-            if token_id not in self._stop_ids:
-                return Delta()
-            delta = self._splitter.feed(self._held_text())
-            self.stopped = True
-            return delta
-        text, stop, _ = self._stops.feed(self._characters.decode(self._vocabulary.token_bytes(token_id)))
+            self.stopped = token_id in self._stop_ids
+            return Delta()
+        text, end, _ = self._end.feed(self._characters.decode(self._vocabulary.token_bytes(token_id)))
+        if end:
+            self._characters.reset()
         delta = self._splitter.feed(text)
-        self.stopped = bool(stop) or self._splitter.done
+        self.stopped = bool(end) or self._splitter.done
         return delta
 
     def feed_all(self, token_ids: Iterable[int]) -> Delta:
@@ -45,10 +45,9 @@ class ReplyReader:
 
     def finish(self, reason: Literal["stop", "length"]) -> tuple[Delta, FinishReason]:
         """Release the text that was held back, and give the reply's finish reason."""
-        delta = self._splitter.feed("" if self.stopped else self._held_text(), last=True)
-        if reason == "length" and not self.stopped:
+        natural = reason == "stop" or self.stopped
+        held = self._splitter.feed(self._end.flush() + self._characters.decode(b"", final=True))
+        delta = Delta.join([held, self._splitter.finish(natural=natural)])
+        if not (natural or self._splitter.done):
             return delta, "length"
         return delta, "tool_calls" if self._splitter.called else "stop"
-
-    def _held_text(self) -> str:
-        return self._stops.flush() + self._characters.decode(b"", final=True)

@@ -1,12 +1,15 @@
 """A reply's text, sorted into reasoning, content and tool calls as it arrives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from enum import Enum, auto
+from functools import partial
 
 from intentkv_jax.api.reply import Delta, ToolCall
-from intentkv_jax.chat.calls import ends_in_string, parse_call
+from intentkv_jax.chat.calls.base import CallFormat
+from intentkv_jax.chat.calls.finder import CallFinder, Found, Part
+from intentkv_jax.chat.options import ReplyOptions
 from intentkv_jax.chat.scanner import Scanner
-from intentkv_jax.chat.tags import CALL, END_CALL, END_THINK, THINK
+from intentkv_jax.chat.tags import END_THINK, THINK
 
 
 class Thinking(Enum):
@@ -23,58 +26,69 @@ class Splitter:
     Each state is a method that takes text, and returns what it leaves for the next state.
     """
 
-    def __init__(self, thinking: Thinking, *, read_calls: bool, single_call: bool) -> None:
+    def __init__(
+        self,
+        thinking: Thinking,
+        form: CallFormat,
+        options: ReplyOptions,
+        is_allowed: Callable[[ToolCall], bool],
+        *,
+        notes_gap: bool,
+    ) -> None:
+        """No grammar binds the reasoning, so `is_allowed` checks a call that is made there.
+
+        With `notes_gap`, reasoning ends in a line break if only one follows its block, so that both render back.
+        """
         self.called = False
         self.done = False
-        """The one allowed call has closed, and any further text is dropped."""
-        self.single_call = single_call
-        self._call_openers = (CALL, "\n" + CALL) if read_calls else ()
+        """A stop string has matched or the one allowed call has closed, and any further text is dropped."""
+        self.can_stop = bool(options.stops) or options.single_call
+        self._single_call, self._is_allowed, self._notes_gap = options.single_call, is_allowed, notes_gap
+        self._has_reasoned = False
+        self._new_finder = partial(CallFinder, form, options.functions)
+        self._finder = self._new_finder()
+        self._stops = Scanner(options.stops)
+        self._tag = Scanner([THINK if thinking is Thinking.ALLOWED else END_THINK])
         self._content = self._reasoning = ""
         self._calls: tuple[ToolCall, ...] = ()
-        self._held: list[str] = []
-        self._checked = 0  # How many held pieces `_in_string` accounts for.
-        self._in_string = False
-        self._after_call = False
-        self._state: Callable[[str], str]
-        if thinking is Thinking.OPEN:
-            self._open_reasoning()
-        elif thinking is Thinking.ALLOWED:
-            self._enter(self._at_start, THINK)
-        else:
-            self._open_content()
+        self._blank: list[str] = []  # Whitespace that is dropped if a think tag comes next.
+        self._drafts: list[Found] = []  # Calls in the reasoning, which are made if the reply ends with them.
+        self._state: Callable[[str], str] = {
+            Thinking.OFF: self._in_content,
+            Thinking.ALLOWED: self._at_start,
+            Thinking.OPEN: self._before_reasoning,
+        }[thinking]
 
-    def feed(self, text: str, *, last: bool = False) -> Delta:
+    def feed(self, text: str) -> Delta:
         while text and not self.done:
             text = self._state(text)
-        if last:
-            self._flush()
         delta = Delta(self._content, self._reasoning, self._calls)
         self._content, self._reasoning, self._calls = "", "", ()
         return delta
 
-    def _enter(self, state: Callable[[str], str], *targets: str) -> None:
-        self._state, self._scanner = state, Scanner(targets)
-
-    def _open_reasoning(self) -> None:
-        self._enter(self._before_reasoning, END_THINK)
-
-    def _open_content(self) -> None:
-        self._enter(self._in_content, *self._call_openers)
-
-    def _release(self) -> str:
-        text = "".join(self._held)
-        self._held.clear()
-        return text
+    def finish(self, *, natural: bool) -> Delta:
+        """Release what was held back. A `natural` end is one that the model chose."""
+        if self._state == self._in_reasoning:
+            self._add_reasoning(self._finder.feed(self._tag.flush()) + self._finder.finish(natural=natural))
+            if natural and all(self._is_allowed(call) for draft in self._drafts for call in draft.calls):
+                self._add_content(self._drafts)
+            else:
+                self._release_drafts()
+        elif self._state != self._after_reasoning:
+            held = self._take_blank() + self._tag.flush()
+            self._add_content(self._finder.feed(held) + self._finder.finish(natural=natural))
+            self._content += self._stops.flush()
+        return self.feed("")
 
     def _at_start(self, text: str) -> str:
-        before, tag, rest = self._scanner.feed(text)
-        self._held.append(before)
+        before, tag, rest = self._tag.feed(text)
+        self._blank.append(before)
         if before.strip():
-            rest = self._release() + tag + rest + self._scanner.flush()
-            self._open_content()
-        elif tag:
-            self._held.clear()
-            self._open_reasoning()
+            self._state = self._in_content
+            return self._take_blank() + tag + rest + self._tag.flush()
+        if tag:
+            self._blank.clear()
+            self._tag, self._state = Scanner([END_THINK]), self._before_reasoning
         return rest
 
     def _before_reasoning(self, text: str) -> str:
@@ -83,58 +97,57 @@ class Splitter:
         return text
 
     def _in_reasoning(self, text: str) -> str:
-        before, tag, rest = self._scanner.feed(text)
-        if words := before.rstrip("\n"):
-            self._reasoning += self._release() + words
-        self._held.append(before[len(words) :])
+        before, tag, rest = self._tag.feed(text)
+        self._add_reasoning(self._finder.feed(before))
         if tag:
-            self._held.clear()
-            self._enter(self._after_reasoning)
+            self._add_reasoning(self._finder.finish(natural=False))
+            self._release_drafts()
+            self._blank.clear()
+            self._finder, self._state = self._new_finder(), self._after_reasoning
         return rest
 
     def _after_reasoning(self, text: str) -> str:
-        if text := text.lstrip("\n"):
-            self._open_content()
-        return text
+        answer = text.lstrip("\n")
+        self._blank.append(text[: len(text) - len(answer)])
+        if answer:
+            if self._take_blank() == "\n" and self._notes_gap and self._has_reasoned:
+                self._reasoning += "\n"
+            self._state = self._in_content
+        return answer
 
     def _in_content(self, text: str) -> str:
-        before, tag, rest = self._scanner.feed(text)
-        if self._after_call and not before.strip():
-            self._held.append(before)
-        else:
-            self._content += self._release() + before
-            self._after_call = False
-        if tag:
-            self._held = [self._release() + tag]
-            self._checked = 1
-            self._in_string = False
-            self._enter(self._in_call, END_CALL)
-        return rest
+        self._add_content(self._finder.feed(text))
+        return ""
 
-    def _in_call(self, text: str) -> str:
-        before, tag, rest = self._scanner.feed(text)
-        self._held.append(before + tag)
-        if not tag:
-            return rest
-        # An argument may quote the closing tag.
-        self._in_string = ends_in_string("".join(self._held[self._checked :]), self._in_string)
-        self._checked = len(self._held)
-        if self._in_string:
-            return rest
-        block = self._release()
-        call = parse_call(block.partition(CALL)[2].removesuffix(END_CALL))
-        if call:
-            self._calls += (call,)
-            self.called, self.done = True, self.single_call
-        else:
-            self._content += block
-        self._after_call = call is not None
-        self._open_content()
-        return rest
+    def _add_reasoning(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if isinstance(part, Found):
+                self._drafts.append(part)
+            else:
+                self._release_drafts(part)
 
-    def _flush(self) -> None:
-        text = self._release() + self._scanner.flush()
-        if self._state == self._in_reasoning:
-            self._reasoning += text.rstrip("\n")
-        elif text.strip() or not self._after_call:
-            self._content += text
+    def _release_drafts(self, following: str = "") -> None:
+        text = "".join(draft.text for draft in self._drafts) + following
+        self._drafts.clear()
+        if words := text.rstrip("\n"):
+            self._reasoning += self._take_blank() + words
+            self._has_reasoned = True
+        self._blank.append(text[len(words) :])
+
+    def _add_content(self, parts: Iterable[Part]) -> None:
+        for part in parts:
+            if self.done:
+                return
+            if isinstance(part, str):
+                text, stop, _ = self._stops.feed(part)
+                self._content += text
+                self.done = bool(stop)
+            elif part.calls:
+                self._content += self._stops.flush()
+                self._calls += part.calls[:1] if self._single_call else part.calls
+                self.called, self.done = True, self._single_call
+
+    def _take_blank(self) -> str:
+        blank = "".join(self._blank)
+        self._blank.clear()
+        return blank

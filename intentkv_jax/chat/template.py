@@ -1,4 +1,4 @@
-"""The model's own chat template, and what it can do, found by rendering small conversations."""
+"""The model's own chat template."""
 
 import inspect
 import json
@@ -8,26 +8,17 @@ from datetime import date
 from typing import Any
 
 from intentkv_jax.api.errors import ModelError, RequestError
-from intentkv_jax.chat.inline_tools import inline_tools
+from intentkv_jax.chat.capabilities import USER, Capabilities
+from intentkv_jax.chat.encoder import BREAK
+from intentkv_jax.chat.history import fit_history
 from intentkv_jax.chat.messages import Message
-from intentkv_jax.chat.tags import CALL, END_THINK
+from intentkv_jax.chat.tags import END_THINK
 from intentkv_jax.chat.values import expect, refuse
 
 FIXED_DATE = date(2025, 7, 1)
 """Stands for today in prompts that must be the same on every day, such as those that a head is fitted on."""
 _ASKS_THE_DATE = re.compile(r"""strftime_now\(\s*(["'])(?P<format>[^"']*)\1\s*\)""")
 
-SYSTEM: Message = {"role": "system", "content": "probe-system"}
-USER: Message = {"role": "user", "content": "probe-user"}
-TOOL_RESULT: Message = {"role": "tool", "content": "probe-result", "tool_call_id": "probecall"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "f",
-        "description": "probe-tool",
-        "parameters": {"type": "object", "properties": {}},
-    },
-}
 # Names that transformers or Jinja binds, beside the parameters of `apply_chat_template`.
 _RESERVED = {
     "self",
@@ -39,11 +30,6 @@ _RESERVED = {
     "range",
     "dict",
 }
-
-
-def tool_round(arguments: Any) -> list[Message]:
-    call = {"id": "probecall", "type": "function", "function": {"name": "f", "arguments": arguments}}
-    return [USER, {"role": "assistant", "content": "", "tool_calls": [call]}, TOOL_RESULT]
 
 
 class Template:
@@ -58,10 +44,7 @@ class Template:
             self._apply([USER])
         except RequestError as error:
             raise ModelError(f"The model's chat template cannot render one user message. {error}") from error
-        self.knows_reasoning = END_THINK in str(tokenizer.chat_template)
-        self._knows_tools = self._writes_call({"a": 1})
-        self.keeps_argument_text = self._knows_tools and self._writes_call('{"a": 1}')
-        self._default_system = self._find_default_system()
+        self.can = Capabilities.probe(self._probe, str(tokenizer.chat_template))
 
     def render(
         self,
@@ -77,9 +60,14 @@ class Template:
             if name in self._reserved:
                 refuse(f"chat_template_kwargs.{name}", "is reserved and cannot be set")
         expect(variables.get("enable_thinking"), bool, "chat_template_kwargs.enable_thinking", optional=True)
-        if not self._knows_tools:
-            messages, tools = inline_tools(messages, tools, self._default_system), None
-        return self._apply(messages, tools, variables, open_reply, today)
+
+        def apply(*, thinking: bool) -> str:
+            return self._apply(*fit_history(messages, tools, self.can, thinking=thinking), variables, open_reply, today)
+
+        text = apply(thinking=True)
+        # With thinking off, a template that writes no reasoning itself may give every answer an empty think block.
+        inlined = self.can.needs_think_block and any(message.get("reasoning_content") for message in messages)
+        return apply(thinking=False) if inlined and text.rstrip().endswith(END_THINK) else text
 
     def _apply(
         self,
@@ -102,24 +90,11 @@ class Template:
                 **variables or {},
             )
         except Exception as error:  # A template is a program, and can raise anything.
-            reason = str(error)[:300].encode(errors="ignore").decode()
+            reason = str(error).replace(BREAK, "")[:300].encode(errors="ignore").decode()
             raise RequestError(f"The chat template failed: {reason}", param="messages") from error
 
-    def _probe(self, messages: list[Message], tools: list[Any] | None = None) -> str:
+    def _probe(self, messages: list[Message], tools: list[Any] | None) -> str:
         try:
             return self._apply(messages, tools)
         except RequestError:
             return ""
-
-    def _writes_call(self, arguments: Any) -> bool:
-        """Whether a tool round renders whole, with its call in the one form that replies are parsed in."""
-        text = "".join(self._probe(tool_round(arguments), [_TOOL]).split())
-        call = CALL + '{"name":"f","arguments":{"a":1}}'
-        return all(part in text for part in ("probe-tool", call, TOOL_RESULT["content"]))
-
-    def _find_default_system(self) -> str:
-        before, found, after = self._probe([SYSTEM, USER]).partition(SYSTEM["content"])
-        bare = self._probe([USER])
-        if found and bare.startswith(before) and bare.endswith(after):
-            return bare[len(before) : len(bare) - len(after)]
-        return ""

@@ -10,12 +10,13 @@ type Tokens = Int[np.ndarray, " n"]
 
 @dataclass(frozen=True)
 class Markers:
-    """The token ids that open each kind of message. All begin with the same control token."""
+    """The token ids that open each kind of message. Each begins with a control token, or is empty if there is none."""
 
     system: tuple[int, ...]
     assistant: tuple[int, ...]
     tool: tuple[int, ...]
     """Opens a tool result, or a user message that only wraps one."""
+    user: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class Turn:
 
     @property
     def from_user(self) -> bool:
+        """A template that drops earlier thinking renders all before this prune point alike from now on."""
         return self.task[1] > self.start
 
 
@@ -41,13 +43,14 @@ class Layout:
 def find_layout(tokens: Tokens, markers: Markers | None) -> Layout:
     if markers is None:
         return Layout()
-    starts = np.flatnonzero(tokens == markers.assistant[0])
+    headers = markers.system, markers.assistant, markers.tool
+    starts = np.flatnonzero(np.isin(tokens, [header[0] for header in (*headers, markers.user) if header]))
 
     def opens_with(header: tuple[int, ...]) -> Bool[np.ndarray, " messages"]:
         opening = tokens.take(starts[:, None] + np.arange(len(header)), mode="clip")
-        return (opening == header).all(axis=1) & (starts + len(header) <= len(tokens))
+        return (opening == header).all(axis=1) & (starts + len(header) <= len(tokens)) & bool(header)
 
-    system, assistant, tool = map(opens_with, (markers.system, markers.assistant, markers.tool))
+    system, assistant, tool = map(opens_with, headers)
     if system.all():
         return Layout()
     first = int(system.argmin())
@@ -60,4 +63,5 @@ def find_layout(tokens: Tokens, markers: Markers | None) -> Layout:
                 task = positions[message], positions[message + 1]
         turns.append(Turn(positions[opened], positions[index], task))
         opened = index + 1
-    return Layout(positions[first] if first else 0, tuple(turns))
+    # Where a system message has no header, BOS stands for it, and BOS alone is no span.
+    return Layout(positions[first] if first and positions[first] > 1 else 0, tuple(turns))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -11,6 +12,7 @@ MAX_CHARACTERS = 8_000_000
 MAX_VALUES = 500_000
 MAX_DEPTH = 64
 
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _NOUNS: dict[type, str] = {str: "a string", bool: "true or false", list: "a list", dict: "an object"}
 _ACCEPTED: dict[type, Any] = {list: list | tuple, dict: Mapping}
 
@@ -48,6 +50,23 @@ def parse_object(text: str) -> dict[str, Any] | None:
     return value if isinstance(value, dict) else None
 
 
+def decode_arguments(arguments: str) -> dict[str, Any] | str:
+    """Models do write broken arguments, and a history that holds them must still render: they stay text."""
+    parsed = parse_object(arguments)
+    try:
+        # The depth at which they will lie in `messages`.
+        return arguments if parsed is None else Copier().copy(parsed, "arguments", depth=5)
+    except RequestError:
+        return arguments
+
+
+def well_formed(text: str) -> str:
+    """Half a surrogate pair, which is left when a client cuts text inside an emoji, becomes U+FFFD."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 class Copier:
     """Copies values into plain JSON types under one set of limits, passing each string through `escape`."""
 
@@ -81,9 +100,4 @@ class Copier:
         self._characters += len(text)
         if self._characters > MAX_CHARACTERS:
             refuse(place, f"takes the request past {MAX_CHARACTERS:,} characters")
-        if not text.isascii():
-            try:
-                text.encode()
-            except UnicodeEncodeError as error:
-                refuse(place, f"is not valid Unicode: it has a lone surrogate at character {error.start}")
-        return self._escape(text)
+        return self._escape(well_formed(text))

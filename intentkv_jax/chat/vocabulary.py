@@ -1,6 +1,7 @@
 """What each token id stands for."""
 
 import re
+from itertools import compress, takewhile
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -22,9 +23,12 @@ class Vocabulary:
         self.control_ids = {
             text: index
             for text, index in self.added_ids.items()
-            if index in self.special_ids or re.fullmatch(r"<\|.*\|>", text)
+            if index in self.special_ids or re.fullmatch(r"<[|\uff5c].*[|\uff5c]>", text)
         }
-        """Tokens that only the template may write."""
+        """Tokens that only the template may write. DeepSeek's have full-width bars, and are not marked as special."""
+        others = self.added_ids.keys() - self.control_ids.keys()
+        self.markup_ids = frozenset(self.added_ids[text] for text in others if re.fullmatch("<.*>", text))
+        """The other added tokens that are tags, such as `<think>`."""
         self._byte_level = "ByteLevel" in repr(backend.decoder)
         self._byte_of = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
         self._bytes: dict[int, bytes] = {}
@@ -44,6 +48,15 @@ class Vocabulary:
         if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
+
+    def special_edges(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer adds before a text, such as BOS, and those that it adds after it."""
+        if self._backend.post_processor is None:
+            return [], []
+        encoding = self._backend.post_processor.process(self.tokenizer(read_controls=True).encode("a"))
+        ids, is_added = encoding.ids, encoding.special_tokens_mask
+        before = len(list(takewhile(bool, is_added)))
+        return ids[:before], list(compress(ids[before:], is_added[before:]))
 
     def tokenizer(self, *, read_controls: bool) -> Tokenizer:
         """A private tokenizer over the same merges, free of any truncation or padding the caller set."""

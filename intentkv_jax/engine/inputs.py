@@ -1,5 +1,6 @@
 """From a request to a generation that is ready to schedule. This runs on the caller's thread."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -33,12 +34,12 @@ class InputProcessor:
     ) -> None:
         self._model, self._chat, self._vocab_size = model, chat, vocab_size
         self._policy, self._budget, self._limits = policy, budget, limits
-        self._eos_ids = frozenset((*generation_config.get("eos_token_id", ()), chat.eos_id))
+        self._eos_ids = frozenset(generation_config.get("eos_token_id", ()))
 
-    def encode(self, request: Request) -> Tokens:
+    def encode(self, request: Request, context: float = math.inf) -> Tokens:
         vocab = self._vocab_size
         bad_ids = RequestError(f"Token ids must be a flat list of integers from 0 to {vocab - 1}.", param="token_ids")
-        ids = self._chat.encode(request) if request.token_ids is None else request.token_ids
+        ids = self._chat.encode(request, context=context) if request.token_ids is None else request.token_ids
         try:
             ids = np.asarray(ids)
         except ValueError as error:
@@ -56,7 +57,8 @@ class InputProcessor:
         chat, policy, limits = self._chat, self._policy, self._limits
         if problem := policy.budget_problem(request.kv_budget):
             raise RequestError(problem, param="kv_budget")
-        prompt = self.encode(request)
+        prompt = self.encode(request, limits.max_model_len)
+        eos_ids = self._eos_ids | chat.end_ids(request)
         salt = () if request.cache_salt is None else (request.cache_salt,)
         sequence = Sequence(
             prompt,
@@ -73,8 +75,8 @@ class InputProcessor:
             sequence=sequence,
             sampling=defaults.for_request(request),
             reader=chat.reader(request, prompt),
-            grammar=chat.grammar(request, prompt, self._eos_ids, self._vocab_size),
-            eos_ids=frozenset() if request.ignore_eos else self._eos_ids,
+            grammar=chat.grammar(request, prompt, eos_ids, self._vocab_size),
+            eos_ids=frozenset() if request.ignore_eos else eos_ids,
             top_logprobs=request.logprobs,
             on_delta=on_delta,
         )

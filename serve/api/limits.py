@@ -40,10 +40,9 @@ def load_json(raw: bytes) -> dict[str, Any]:
     return value
 
 
-def check_values(body: dict[str, Any]) -> None:
-    """Hold the whole body to the limits that the engine sets for messages: depth, count and valid values."""
+def clean_values(body: dict[str, Any]) -> dict[str, Any]:
+    """The whole body as the engine takes messages: within its limits of depth and count, and in valid Unicode."""
     from intentkv_jax.chat.values import Copier  # Its package is slow to import, for --help.
 
     copier = Copier()
-    for name, value in body.items():
-        copier.copy(value, copier.copy(name, "body"))
+    return {copier.copy(name, "body"): copier.copy(value, str(name)) for name, value in body.items()}

@@ -6,7 +6,7 @@ from typing import Any
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.api.request import MAX_LOGPROBS, Request
 from serve.api.fields import Fields
-from serve.api.limits import check_values
+from serve.api.limits import clean_values
 from serve.api.responses import as_chat_body
 
 CHAT = "/v1/chat/completions"
@@ -115,7 +115,7 @@ def parse_body(url: Any, body: Any) -> Call:
         )
     if not isinstance(body, dict):
         raise RequestError(f"body must be an object, not {body!r:.60}.", param="body")
-    check_values(body)
+    body = clean_values(body)
     fields = Fields(as_chat_body(body, (*_SAMPLING, "chat_template_kwargs", *_INERT)) if url == RESPONSES else body)
     fields.take_all(_INERT)
     n = fields.count("n", 1, MAX_CHOICES) or 1

@@ -74,7 +74,7 @@ def _messages(items: list[Any]) -> list[dict[str, Any]]:
                     turn = assistant("reasoning_content", "content", "tool_calls")
                     turn["reasoning_content"] = "".join(thought)
             case "function_call":
-                function = {"name": fields.need("name", str), "arguments": fields.need("arguments")}
+                function = {"name": fields.take("name", str), "arguments": fields.take("arguments")}
                 call = {"id": fields.need("call_id", str), "type": "function", "function": function}
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output":

@@ -2,6 +2,7 @@ import json
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -9,6 +10,7 @@ from intentkv_jax.api.reply import Reply
 from intentkv_jax.api.request import Request
 from intentkv_jax.chat import Chat
 
+PADDING = 45
 HELLO = [{"role": "user", "content": "Hello"}]
 LLAMA_3 = (
     "{# Reasoning may be written as <think>...</think>. #}{{ bos_token }}{% for message in messages %}"
@@ -32,7 +34,7 @@ def llama_tokenizer(template):
     )
 
 
-def tool(name, **properties):
+def tool(name, /, **properties):
     schema = {
         "type": "object",
         "properties": properties,
@@ -62,6 +64,40 @@ def traces(data, per_file=2):
 
 def make_request(**fields):
     return Request(**fields) if fields.keys() & {"text", "token_ids"} else Request(**{"messages": HELLO} | fields)
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def build(model, eos_ids=None, **fields):
+    request, chat = make_request(**fields), model.chat
+    return chat.grammar(request, chat.encode(request), eos_ids or [chat.eos_id], chat.vocab_size + PADDING)
+
+
+def allowed(grammar):
+    return np.flatnonzero(np.unpackbits(grammar.mask().view(np.uint8), bitorder="little"))
+
+
+def follow(grammar, tokens):
+    for token in tokens:
+        if not grammar.mask()[token // 32] >> token % 32 & 1:
+            return False
+        grammar.accept(token)
+    return True
+
+
+def admits(model, reply, **fields):
+    tokens = model.ids(reply) if isinstance(reply, str) else reply
+    return follow(build(model, **fields), [*tokens, model.chat.eos_id])
+
+
+def strict(given):
+    return given | {"function": given["function"] | {"strict": True}}
+
+
+def made(reply):
+    return [(call.name, json.loads(call.arguments)) for call in reply.tool_calls]
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import processors
 
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.chat import Chat
-from intentkv_jax.chat.encoder import Encoder
+from intentkv_jax.chat.encoder import SLICE_CHARACTERS, Encoder
 from intentkv_jax.chat.values import MAX_CHARACTERS
 from intentkv_jax.chat.vocabulary import Vocabulary
-from tests.chat.helpers import HELLO, TOOLS, calling, llama_tokenizer, make_request, tool, traces
+from tests.chat.helpers import HELLO, LLAMA_3, TOOLS, Model, calling, llama_tokenizer, make_request, tool, traces
 
 RESULT = {"role": "tool", "content": "12 degrees", "tool_call_id": "1"}
 
@@ -33,7 +34,7 @@ def reference(model, messages, tools=None, **variables):
     )
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen2.5"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen2.5", "qwen3.5", "qwen3.6"])
 def test_traces_give_the_tokens_of_transformers(models, data, name):
     model = models(name)
     for trace in traces(data):
@@ -137,6 +138,48 @@ def test_rendered_text_keeps_its_control_tokens(model):
     assert model.encode(text="") == []
 
 
+@pytest.mark.parametrize("edges", ["<|begin_of_text|> $A", "<|begin_of_text|> $A <|eot_id|>", "$A"])
+def test_text_gets_the_tokenizers_own_edges_once(edges):
+    tokenizer = llama_tokenizer(LLAMA_3)
+    specials = [(text, tokenizer.convert_tokens_to_ids(text)) for text in ("<|begin_of_text|>", "<|eot_id|>")]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(edges, special_tokens=specials)
+    model = Model(tokenizer, Chat(tokenizer))
+    for text in ("Hi", ""):
+        assert model.encode(text=text) == tokenizer.encode(text)
+        assert model.encode(text=tokenizer.decode(tokenizer.encode(text))) == tokenizer.encode(text)
+    assert model.encode() == reference(model, HELLO)
+
+
+@pytest.mark.parametrize(
+    ("cut", "whole"), [("a\ud83d", "a\ufffd"), ("\ude00\ud83db", "\ufffd\ufffdb"), ("\ud83d\ude00", "😀")]
+)
+def test_half_a_surrogate_pair_renders_as_a_replacement_character(model, cut, whole):
+    def fields(text):
+        history = [*HELLO, calling({text: text}, name=text, reasoning=text), {"role": "tool", "content": text}]
+        return {"messages": history, "tools": [tool(text)]}
+
+    assert model.encode(**fields(cut)) == model.encode(**fields(whole))
+    assert model.encode(text=cut) == model.encode(text=whole)
+
+
+@pytest.mark.parametrize("count", [1, 400])
+@pytest.mark.parametrize("filler", ["word ", "<|eot_id|>", "😀"])
+def test_a_prompt_far_past_the_context_is_refused_mostly_unread(toy, monkeypatch, count, filler):
+    read, tokenise = [], Encoder._tokenise
+    monkeypatch.setattr(Encoder, "_tokenise", lambda self, piece: read.append(len(piece)) or tokenise(self, piece))
+    results = [RESULT | {"content": f"{n}{filler * (1_000_000 // count // len(filler))}"} for n in range(count)]
+    with pytest.raises(RequestError, match="context of 4096") as refusal:
+        toy.chat.encode(make_request(messages=[each for one in results for each in (calling({}), one)]), context=4096)
+    assert refusal.value.code == "context_length_exceeded"
+    assert sum(read) < 2 * SLICE_CHARACTERS
+
+
+def test_a_long_prompt_that_just_fits_is_not_refused(qwen3):
+    request = make_request(text="Pneumonoultramicroscopic 12345 " * 5000)
+    expected = qwen3.ids(request.text)
+    assert qwen3.chat.encode(request, context=len(expected) + 1).tolist() == expected
+
+
 def nested(depth):
     return {"a": nested(depth - 1)} if depth else {}
 
@@ -160,12 +203,9 @@ def user(content):
         (user(5), "messages[0].content"),
         (user([{"type": "image_url"}]), "messages[0].content[0].type"),
         (user([{"type": "text"}]), "messages[0].content[0].text"),
-        (user("a\ud800"), "messages[0].content"),
         (user("a" * (MAX_CHARACTERS + 1)), "messages[0].content"),
-        ({"text": "\udfff"}, "text"),
         ({"text": "a", "tools": TOOLS}, "tools"),
-        ({"messages": [calling(5)]}, "messages[0].tool_calls[0].function.arguments"),
-        ({"messages": [calling({}, name="")]}, "messages[0].tool_calls[0].function.name"),
+        ({"messages": [calling({}, name=5)]}, "messages[0].tool_calls[0].function.name"),
         ({"messages": [calling({}, role="user")]}, "messages[0].tool_calls"),
         ({"messages": [calling({}, reasoning=1)]}, "messages[0].reasoning"),
         ({"messages": [calling({}, function_call={})]}, "messages[0].function_call"),
@@ -206,9 +246,11 @@ def test_a_bad_request_is_refused_by_place(toy, fields, place):
 
 
 def test_a_failing_template_refuses_the_request():
-    chat = Chat(llama_tokenizer("{% if messages[1] %}{{ raise_exception('One at a time.') }}{% endif %}Hi"))
-    with pytest.raises(RequestError, match="One at a time"):
-        chat.encode(make_request(messages=HELLO * 2))
+    chat = Chat(
+        llama_tokenizer("{% if messages[0].content == 'Hello' %}{{ raise_exception('Be formal.') }}{% endif %}")
+    )
+    with pytest.raises(RequestError, match="Be formal"):
+        chat.encode(make_request(messages=HELLO))
 
 
 def test_a_template_writes_the_date_that_it_is_given():

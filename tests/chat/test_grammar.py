@@ -4,10 +4,21 @@ import numpy as np
 import pytest
 
 from intentkv_jax.api.errors import RequestError
-from tests.chat.helpers import HELLO, TOOLS, call_text, make_request, tool, traces
+from tests.chat.helpers import (
+    HELLO,
+    PADDING,
+    TOOLS,
+    admits,
+    allowed,
+    build,
+    call_text,
+    follow,
+    schema_format,
+    tool,
+    traces,
+)
 
 CALL = call_text('{"city": "東京", "metric": true}')
-PADDING = 45
 ANSWER = '{"sure": true}'
 SCHEMA = {
     "type": "object",
@@ -16,31 +27,6 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"flag": {"type": "boolean"}},
 }
-
-
-def schema_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
-
-
-def build(model, eos_ids=None, **fields):
-    request, chat = make_request(**fields), model.chat
-    return chat.grammar(request, chat.encode(request), eos_ids or [chat.eos_id], chat.vocab_size + PADDING)
-
-
-def allowed(grammar):
-    return np.flatnonzero(np.unpackbits(grammar.mask().view(np.uint8), bitorder="little"))
-
-
-def follow(grammar, tokens):
-    for token in tokens:
-        if not grammar.mask()[token // 32] >> token % 32 & 1:
-            return False
-        grammar.accept(token)
-    return True
-
-
-def admits(model, reply, **fields):
-    return follow(build(model, **fields), [*model.ids(reply), model.chat.eos_id])
 
 
 def sample(model, seed, **fields):

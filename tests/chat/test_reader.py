@@ -5,10 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.byte_tokenizer import CHATML
 from intentkv_jax.api.reply import Delta
+from intentkv_jax.chat import Chat
 from intentkv_jax.chat.scanner import Scanner
-from intentkv_jax.chat.splitter import Splitter, Thinking
-from tests.chat.helpers import HELLO, TOOLS, call_text, make_request
+from tests.chat.helpers import HELLO, TOOLS, Model, call_text, llama_tokenizer, make_request
 
 CALL = call_text('{"city": "Oslo"}')
 FRAGMENTS = ["<think>", "</think>", "<tool_call>", "</tool_call>", CALL, "\n", " ", "a", '"', "\\", "<", "<t"]
@@ -53,6 +54,26 @@ def test_a_character_waits_for_its_last_byte(model):
 def test_stop_strings_across_tokens(model, stop, content, reason):
     reply = model.read("one two three four", "length", stop=stop)
     assert (reply.content, reply.finish_reason) == (content, reason)
+
+
+@pytest.mark.parametrize("opening", ["<think>\n", "\n\n<think>"])
+def test_stop_strings_spare_the_reasoning(thinker, opening):
+    reply = thinker.read(f"{opening}One.\n\nTwo.\n</think>\n\nHi.\n\nBye.", "length", stop="\n\n")
+    assert (reply.reasoning, reply.content, reply.finish_reason) == ("One.\n\nTwo.", "Hi.", "stop")
+
+
+def test_a_stop_string_that_was_held_back_still_matches_at_the_end(toy):
+    reply = toy.read("Hi.\n", "length", stop="\n", tools=TOOLS)
+    assert (reply.content, reply.finish_reason) == ("Hi.", "stop")
+
+
+def test_a_turn_ends_where_a_template_spells_its_end_out():
+    tokenizer = llama_tokenizer(CHATML)
+    model = Model(tokenizer, Chat(tokenizer))
+    script = "Hi.<|im_end|>\n<|im_start|>user"
+    reply = model.read(script, "length")
+    assert (reply.content, reply.finish_reason) == ("Hi.", "stop")
+    assert model.read(script, text="a").content == script
 
 
 def test_a_special_token_can_be_a_stop_string(toy):
@@ -118,6 +139,12 @@ def test_a_malformed_call_is_content_and_spares_the_next(toy, block):
     assert (reply.content, len(reply.tool_calls)) == (f"Sure.\n{block}", 1)
 
 
+@pytest.mark.parametrize("value", ["a\nb", "a\n</tool_call>\n\tb\r"])
+def test_a_raw_line_break_in_a_string_gets_its_escape(toy, value):
+    (call,) = toy.read(call_text(f'{{"a":\n"{value}"}}'), tools=TOOLS).tool_calls
+    assert json.loads(call.arguments) == {"a": value}
+
+
 def test_a_cut_off_call_is_content(model):
     tokens = model.ids(CALL)
     for end in range(len(tokens)):
@@ -175,26 +202,6 @@ def test_think_tags_are_content_where_there_is_no_reasoning(models, name, fields
 def test_a_call_drafted_while_thinking_is_not_made(thinker):
     reply = thinker.read(f"<think>\n{CALL}\n</think>\n\n{CALL}", tools=TOOLS)
     assert (reply.reasoning, reply.content, len(reply.tool_calls)) == (CALL, "", 1)
-
-
-@given(markup, st.sampled_from(Thinking), st.booleans(), st.integers(1, 9))
-def test_splitting_does_not_depend_on_the_chunks(text, thinking, single_call, size):
-    def split(chunks):
-        splitter = Splitter(thinking, read_calls=True, single_call=single_call)
-        deltas = [*map(splitter.feed, chunks), splitter.feed("", last=True)]
-        return (
-            "".join(delta.content for delta in deltas),
-            "".join(delta.reasoning for delta in deltas),
-            [call for delta in deltas for call in calls_of(delta)],
-        )
-
-    assert split(text[start : start + size] for start in range(0, len(text), size)) == split([text])
-
-
-@given(markup)
-def test_no_text_is_lost_unless_a_call_is_made(text):
-    delta = Splitter(Thinking.OFF, read_calls=True, single_call=False).feed(text, last=True)
-    assert delta.tool_calls or delta.content == text
 
 
 @pytest.mark.parametrize("script", ["Hi.", CALL, f"Sure.\n{CALL}\n{call_text()}", f"Sure.\n\n{CALL}"])

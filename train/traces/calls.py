@@ -8,14 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from intentkv_jax.chat.tags import CALL, END_CALL
+from intentkv_jax.chat.calls.base import Region
+from intentkv_jax.chat.calls.json_text import STRING
+from intentkv_jax.chat.calls.registry import FORMATS
 from intentkv_jax.chat.turns import Tokens
 
-_STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_CALL = re.compile(
-    rf'{CALL}\s*\{{\s*"name"\s*:\s*{_STRING}\s*,\s*"arguments"\s*:((?:{_STRING}|[^"<])*+){END_CALL}'.encode()
-)
-_LEAF = re.compile(rf"{_STRING}(?P<key>\s*:)?|-?\d[\d.eE+-]*".encode())
+_LEAF = re.compile(rf"{STRING}(?P<key>\s*:)?|-?\d[\d.eE+-]*".encode())
 
 type Span = tuple[int, int]
 
@@ -50,13 +48,19 @@ class Value(NamedTuple):
 
 
 def call_values(spelling: Spelling, reply: Span) -> Iterator[list[Value]]:
-    """The values of each call in a reply."""
-    for call in _CALL.finditer(spelling.text, *spelling.offsets[list(reply)]):
-        yield list(_values(spelling, call))
+    """The values of each call in a reply, whichever format the template wrote it in."""
+    for form in FORMATS:
+        for regions in form.locate(spelling.text, *spelling.offsets[list(reply)].tolist()):
+            yield [value for region in regions for value in _values(spelling, region)]
 
 
-def _values(spelling: Spelling, call: re.Match[bytes]) -> Iterator[Value]:
-    for leaf in _LEAF.finditer(spelling.text, *call.span(1)):
+def _values(spelling: Spelling, region: Region) -> Iterator[Value]:
+    if not region.is_json:
+        text = spelling.text[region.start : region.end].decode(errors="replace")
+        forms = json.dumps(text, ensure_ascii=False)[1:-1].encode(), text.encode()
+        yield Value(spelling.tokens_of(region.start, region.end), len(text), forms)
+        return
+    for leaf in _LEAF.finditer(spelling.text, region.start, region.end):
         if leaf["key"]:
             continue
         quoted = leaf[0].startswith(b'"')

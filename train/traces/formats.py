@@ -24,7 +24,7 @@ def read_session(record: Any, default_id: str) -> Session | None:
     given = copier.copy(_messages(body), "messages")
     if system := copier.copy(body.get("system") or body.get("instructions"), "system"):
         given.insert(0, {"role": "system", "content": system})
-    messages = read_messages(given, keep_argument_text=True)
+    messages = read_messages(given)
     _complete_calls(messages)
     tools = copier.copy(_tools(body.get("tools") or body.get("functions") or []), "tools")
     read_options(Request(messages=messages, tools=tools))

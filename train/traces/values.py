@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from intentkv_jax.chat.values import expect, expect_name
+from intentkv_jax.chat.values import expect
 
 type Object = dict[str, Any]
 
@@ -16,7 +16,7 @@ def objects(value: Any, place: str) -> Iterator[tuple[str, Object]]:
 
 def tool_call(given: Object, place: str, arguments: str = "arguments", call_id: Any = None) -> Object:
     """A call in OpenAI's form. `arguments` is the key under which `given` holds them."""
-    function = {"name": expect_name(given.get("name"), f"{place}.name"), "arguments": given.get(arguments)}
+    function = {"name": expect(given.get("name"), str, f"{place}.name"), "arguments": given.get(arguments)}
     return {"id": call_id, "type": "function", "function": function}
 
 

@@ -6,6 +6,7 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from intentkv_jax.api.reply import Logprob, ToolCall
+from intentkv_jax.chat.messages import read_messages
 from serve.api import CHAT, COMPLETIONS, RESPONSES, build_body, parse_body
 from tests.serve.helpers import make_reply, token_bytes, user
 
@@ -55,7 +56,7 @@ def test_a_response_can_be_sent_back_as_input():
     assert (body.status, body.output_text) == ("completed", "Hi")
     assert body.usage.output_tokens_details.reasoning_tokens == 2
     (request,) = parse_body(RESPONSES, {"input": [item.model_dump() for item in body.output]}).requests
-    assert request.messages == [reply.message | {"content": [{"type": "text", "text": "Hi"}]}]
+    assert read_messages(request.messages) == read_messages([reply.message])
 
 
 def test_a_response_that_was_cut_short_says_so():

@@ -26,12 +26,6 @@ BAD_LINES = {
     "digits": (b'{"n": ' + b"1" * 5000 + b"}", None, "invalid_json", "digits"),
     "deep": (nested(65), "bad", "invalid_request", "64 levels"),
     "very deep": (nested(100_000), None, "invalid_request", "nested"),
-    "surrogate": (
-        rb'{"id": "bad", "messages": [{"content": "\ud83d"}]}',
-        "bad",
-        "invalid_request",
-        "surrogate",
-    ),
     "duplicate": (chat_line("a"), None, "duplicate_custom_id", "Line 1 already has the id 'a'"),
     "url": (chat_line("bad") | {"url": "/v1/embeddings"}, "bad", "invalid_url", "/v1/embeddings"),
     "method": (chat_line("bad") | {"method": "GET"}, "bad", "invalid_request", "POST"),

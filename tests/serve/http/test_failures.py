@@ -52,11 +52,11 @@ def test_a_client_that_leaves_frees_its_pages_and_keeps_its_session(http, engine
 def test_rendering_blocks_nobody_and_a_client_may_leave_during_it(http, engine, monkeypatch):
     entered, release, encode = threading.Event(), threading.Event(), engine.chat.encode
 
-    def slow_encode(request):
+    def slow_encode(request, **options):
         if request.ignore_eos:
             entered.set()
             release.wait(PATIENCE)
-        return encode(request)
+        return encode(request, **options)
 
     monkeypatch.setattr(engine.chat, "encode", slow_encode)
     finished = engine.stats().requests

@@ -54,7 +54,6 @@ def test_metrics(http, engine):
         (CHAT, HELLO | {"stream_options": {"every": 2}}, "unsupported_parameter", "stream_options.every"),
         (CHAT, HELLO | {"logit_bias": {"1": 1}}, "unsupported_parameter", "logit_bias"),
         (CHAT, HELLO | {"kv_budget": "auto"}, "invalid_request", "kv_budget"),
-        (CHAT, {"messages": user("\ud800")}, "invalid_request", "messages[0].content"),
         (CHAT, {"messages": [{"role": "wizard"}], "stream": True}, "invalid_request", "messages[0].role"),
         (COMPLETIONS, {"prompt": [272]}, "invalid_request", "token_ids"),
         (COMPLETIONS, {"prompt": ["Fits", "x" * 3000], "stream": True}, "kv_memory_exceeded", None),

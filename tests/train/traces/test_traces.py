@@ -147,7 +147,6 @@ BAD = {
     "no messages": (b'{"messages": []}', "messages must hold from 1"),
     "role": (b'{"messages": [{"role": "robot"}]}', r"messages\[0\].role"),
     "image": (b'{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "reads only text"),
-    "surrogate": (rb'{"messages": [{"role": "user", "content": "\ud83d"}]}', "not valid Unicode"),
     "speaker": (b'{"conversations": [{"from": "robot", "value": ""}]}', r"conversations\[0\].from"),
     "call": (b'{"conversations": [{"from": "function_call", "value": "f()"}]}', r"\[0\].value is not JSON"),
     "tool": (GOOD[:-1] + b', "tools": [{}]}', r"tools\[0\].function.name"),

@@ -1,0 +1,43 @@
+"""An XML parameter has no quotes, so its type comes from the tool's schema."""
+
+import ast
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from intentkv_jax.chat.calls.json_text import to_json
+from intentkv_jax.chat.schemas import Branch, SchemaError, branches, kind_of
+from intentkv_jax.chat.values import well_formed
+
+PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+"""Qwen3.5's and Qwen3-Coder's templates print these as Python does, and Qwen3.6's as JSON does."""
+
+
+def spell(value: Any) -> str:
+    return value if isinstance(value, str) else to_json(value)
+
+
+def as_json(text: str, key: str, parameters: Mapping[str, Any]) -> str:
+    """A value is a string, unless it reads as JSON of another type that its schema allows in place of one."""
+    try:
+        allowed = [each for root in branches(parameters, parameters) for each in branches(root.member(key), parameters)]
+    except SchemaError:
+        allowed = []
+    allowed = allowed or [Branch()]
+    kinds = {kind for branch in allowed for kind in branch.kinds}
+    if kinds == {"string"} or any(text in (branch.choices or ()) for branch in allowed):
+        return to_json(text)
+    written = PYTHON_SPELLINGS.get(text.strip(), text.strip())
+    try:
+        kind = kind_of(json.loads(written, parse_constant=int))
+    except (ValueError, RecursionError):
+        return ("string" not in kinds and _from_python(written)) or to_json(text)
+    return written if kind != "string" and (kind in kinds or "string" not in kinds) else to_json(text)
+
+
+def _from_python(text: str) -> str | None:
+    """Qwen3-Coder's first template prints arrays and objects as Python does."""
+    try:
+        return well_formed(to_json(ast.literal_eval(text), allow_nan=False)) if text.startswith(("[", "{")) else None
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
