@@ -8,10 +8,8 @@ import contextlib
 import csv
 import json
 import os
-import re
 import subprocess
 import sys
-import time
 import urllib.request
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,10 +19,11 @@ from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.processes import logged_process, running_server
 from intentkv_jax.api.errors import IntentKVError
 from intentkv_jax.utils.command import Parser, positive, run_command
 from serve.cli.options import settings_from
-from serve.cli.serve import KEY_VARIABLES, add_arguments
+from serve.cli.serve import add_arguments
 
 # The client always sends a temperature of 0.7 but no top_k, so a default top_k of 1 makes it greedy.
 SERVER_FLAGS = ("--yarn-factor", "4", "--yarn-original-length", "32768", "--override-generation-config", '{"top_k": 1}')
@@ -134,7 +133,7 @@ def _answer(args: argparse.Namespace, cell: Cell, queries: Queries) -> None:
     if not pending:
         return
     print(f"{cell.folder.name}: {len(pending)} queries to run.", file=sys.stderr)
-    with _server(cell) as url, contextlib.ExitStack() as running:
+    with running_server(cell.flags, cell.folder / "server.log") as url, contextlib.ExitStack() as running:
         workers = []
         for number in range(min(args.workers, len(pending))):
             folder = cell.folder / "workers" / str(number)
@@ -194,36 +193,12 @@ def _summarize(cell: Cell, queries: Queries) -> dict[str, Any]:
     }
 
 
-@contextlib.contextmanager
-def _server(cell: Cell) -> Iterator[str]:
-    log = cell.folder / "server.log"
-    log.write_text("")
-    # The client's key cannot be set.
-    variables = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
-    with _process([sys.executable, "-m", "serve", "serve", *cell.flags, "--port", "0"], log, env=variables) as server:
-        while not (found := re.search(r"Listening on (\S+)\n", log.read_text(errors="replace"))):
-            if server.poll() is not None:
-                raise SweepError(f"The server did not start: see {log}.")
-            time.sleep(0.2)
-        yield found[1]
-
-
 def _in_checkout(
     args: argparse.Namespace, script: str, flags: Sequence[Any], log: Path
 ) -> contextlib.AbstractContextManager[subprocess.Popen]:
     # The judge imports from the clone's root before it puts that on its path.
     variables = CLIENT_VARIABLES | dict(os.environ) | {"PYTHONPATH": str(args.checkout)}
-    return _process([args.python, script, *flags], log, cwd=args.checkout, env=variables)
-
-
-@contextlib.contextmanager
-def _process(command: Sequence[Any], log: Path, **options: Any) -> Iterator[subprocess.Popen]:
-    with log.open("a") as file, subprocess.Popen(command, stdout=file, stderr=file, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
-            process.wait()
+    return logged_process([args.python, script, *flags], log, cwd=args.checkout, env=variables)
 
 
 def _wait(process: subprocess.Popen, log: Path) -> None:
