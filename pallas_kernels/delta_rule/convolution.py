@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from pallas_kernels.delta_rule.state import PoolShape, StateSegments, check_pages, from_pages, to_pages, write_pages
+from pallas_kernels.delta_rule.state import (
+    PoolShape,
+    StateSegments,
+    check_pages,
+    from_pages,
+    read_pages,
+    to_pages,
+    write_pages,
+)
 from pallas_kernels.pages import Pool
 
 
@@ -24,7 +32,7 @@ def causal_convolution(
     kept = weight.shape[1] - 1
     check_pages(segments, convolution_pages(channels, kept + 1, pool))
     start, length, pages = segments
-    earlier = from_pages(pool.at[pages].get(mode="clip"), (kept, channels))
+    earlier = from_pages(read_pages(pool, pages), (kept, channels))
     # Every input is rounded as the stored ones are, so that it does not matter where a step ends.
     rows = jnp.concatenate([x.astype(pool.dtype), earlier.reshape(-1, channels)])
 

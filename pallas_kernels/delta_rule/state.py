@@ -80,6 +80,11 @@ def to_pages(values: Float[Array, "segments ..."], shape: tuple[int, ...]) -> Fl
     return jnp.pad(flat, ((0, 0), (0, -flat.shape[1] % math.prod(shape)))).reshape(len(values), -1, *shape)
 
 
+def read_pages(pool: Pool, pages: Int[Array, "segments n"]) -> Float[Array, "segments n 2 page_size dim"]:
+    """Without the barrier, XLA fuses this read into the write that follows, and copies the whole pool for it."""
+    return lax.optimization_barrier(pool.at[pages].get(mode="clip"))
+
+
 def write_pages(
     pool: Pool,
     pages: Int[Array, "segments n"],
@@ -92,7 +97,7 @@ def write_pages(
 def read_states(
     pool: Pool, pages: Int[Array, "segments n"], shape: tuple[int, ...]
 ) -> Float[Array, "segments heads value_dim key_dim"]:
-    contents = pool.at[pages].get(mode="clip")
+    contents = read_pages(pool, pages)
     return from_pages(contents if pool.dtype.itemsize == 4 else join(contents[:, :, 0], contents[:, :, 1]), shape)
 
 

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from benchmarks.cards import CARDS
 from benchmarks.machine_code import compile_for_gpu, pallas_kernels
 from pallas_kernels import Backend, Segments, gather_pages, paged_attention, plan_attention, rule_scores
-from pallas_kernels.delta_rule import gated_delta_rule
+from pallas_kernels.delta_rule import causal_convolution, gated_delta_rule
 from pallas_kernels.experts import routed_experts
 from pallas_kernels.mosaic_gpu import launch
 from tests.kernels.test_delta_rule import real_shapes
@@ -98,8 +98,15 @@ def test_the_experts_do_not_spill_and_are_not_copied():
     assert not spills(code, kernels) and code.compiled.memory_analysis().temp_size_in_bytes < 2**25
 
 
-def test_the_delta_rule_does_not_spill_or_copy_the_pool():
+def test_recurrent_layers_do_not_spill_or_copy_the_pool():
+    def layers(weight, q, k, v, log_decay, beta, pool, segments):
+        for layer in range(2):
+            own = segments._replace(pages=segments.pages + layer)
+            x, pool = causal_convolution(v.reshape(len(v), -1), weight, pool, own._replace(pages=own.pages[:, :3]))
+            v, pool = gated_delta_rule(q, k, x.reshape(v.shape), log_decay, beta, pool, own, HOPPER)
+        return v, pool
+
     args = jax.tree.map(lambda x: array(*x.shape, dtype=x.dtype), real_shapes(2048, 16, 48))
-    code, kernels = machine_code(lambda *args: gated_delta_rule(*args, HOPPER), *args, donate_argnums=5)
+    code, kernels = machine_code(layers, array(48 * 128, 4), *args, donate_argnums=6)
     assert {kernel.name for kernel in kernels} == {"delta_rule_decode", "delta_rule_prefill"}
     assert not spills(code, kernels) and not code.copies_of([2 * args[5].size])
