@@ -26,16 +26,21 @@ def test_convert_train_eval_inspect_batch_and_serve(family, tmp_path, monkeypatc
     assert main(["convert", "hub", "-o", "model"]) == 0
 
     write_lines(Path("traces.jsonl"), [{"messages": MESSAGES}])
-    for policy in ("intentkv", "paper"):
-        assert (
-            residual.main(["--model=hub", "--data=traces.jsonl", "--policy", policy, "--out", policy, *TRAINING]) == 0
-        )
-    flags = ["--model=model", "--head=intentkv", "--budget=32", "--dtype=float32", *FLAGS]
+    assert residual.main(["--model=hub", "--data=traces.jsonl", "--out=head", *TRAINING]) == 0
+    flags = [
+        "--model=model",
+        "--head=head",
+        "--budget=32",
+        "--dtype=float32",
+        *FLAGS,
+        "--max-step-tokens=8",
+    ]  # One shape to compile.
 
-    assert main(["eval", "traces.jsonl", "--policy=intentkv,paper=paper", "--json=rows.json", *flags]) == 0
-    full, *pruned = json.loads(Path("rows.json").read_text())
-    assert [row["policy"] for row in pruned] == ["intentkv", "paper"]
-    assert all(row["kl"] > 0 and row["live_rows"] < full["live_rows"] and row["prefix_hit"] > 0.3 for row in pruned)
+    assert main(["eval", "traces.jsonl", "--json=rows.json", *flags]) == 0
+    full, pruned = json.loads(Path("rows.json").read_text())
+    assert pruned["kl"] > 0
+    assert pruned["live_rows"] < full["live_rows"]
+    assert pruned["prefix_hit"] > 0.3
 
     assert main(["inspect", "traces.jsonl", "-o", "page.html", *flags]) == 0
     page = data_of(Path("page.html").read_text(encoding="utf-8"))
