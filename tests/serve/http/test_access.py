@@ -75,7 +75,7 @@ def test_a_server_that_was_opened_to_the_network_answers_to_any_name():
 
 
 def test_the_log_and_metrics_hold_no_text_of_a_request(http, engine, say, caplog, monkeypatch):
-    def fail(*_):
+    def fail(*_, **__):
         raise KeyError(SECRET)
 
     caplog.set_level(logging.DEBUG)
