@@ -63,7 +63,7 @@ def _run_block(
         corrections = fresh - product(recall, state.mT)
         return decay * state + product(corrections.mT, k), (product(q, state.mT), corrections)
 
-    chunks = fresh, recall, from_start * q, to_end * k, from_start[..., -1:, :]
+    chunks: tuple[Array, ...] = fresh, recall, from_start * q, to_end * k, from_start[..., -1:, :]
     state, (recalled, corrections) = lax.scan(advance, state, chunks, unroll=True)
     return state, (recalled + product(between * product(q, k.mT), corrections)).swapaxes(1, 2)
 
