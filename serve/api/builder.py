@@ -5,6 +5,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from intentkv_jax.api.reply import Logprob, Reply
@@ -22,6 +23,13 @@ class Stamp:
     model: str
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     created: int = field(default_factory=lambda: int(time.time()))
+    user_agent: str = ""
+
+    def for_client(self, message: dict[str, Any]) -> dict[str, Any]:
+        """The Agents SDK sends `reasoning` back on the next turn, but only if `reasoning_content` was not beside it."""
+        if not self.user_agent.startswith("Agents/Python"):
+            return message
+        return {name: value for name, value in message.items() if name != "reasoning_content"}
 
 
 def build_body(
@@ -31,7 +39,7 @@ def build_body(
     stamp = stamp or Stamp(replies[0].model)
     if call.url == RESPONSES:
         return _response(call, replies[0], token_bytes, stamp)
-    choice = _chat_choice if call.url == CHAT else _text_choice
+    choice = partial(_chat_choice, stamp=stamp) if call.url == CHAT else _text_choice
     return completion_head(call, stamp) | {
         "choices": [
             {"index": index, **choice(reply, token_bytes), **ending(reply)} for index, reply in enumerate(replies)
@@ -111,9 +119,9 @@ class TextLogprobs:
         }
 
 
-def _chat_choice(reply: Reply, token_bytes: TokenBytes) -> dict[str, Any]:
+def _chat_choice(reply: Reply, token_bytes: TokenBytes, stamp: Stamp) -> dict[str, Any]:
     logprobs = None if reply.logprobs is None else chat_logprobs(reply.logprobs, token_bytes)
-    return {"message": reply.message, "logprobs": logprobs}
+    return {"message": stamp.for_client(reply.message), "logprobs": logprobs}
 
 
 def _text_choice(reply: Reply, token_bytes: TokenBytes) -> dict[str, Any]:

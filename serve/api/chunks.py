@@ -55,7 +55,7 @@ class ChatChunks(_Chunks):
     def __init__(self, call: Call, token_bytes: TokenBytes, stamp: Stamp, with_usage: bool) -> None:
         super().__init__(call, stamp, with_usage)
         self._head["object"] = "chat.completion.chunk"
-        self._token_bytes = token_bytes
+        self._token_bytes, self._stamp = token_bytes, stamp
         self._calls_sent = [0] * len(call.requests)
         self._opened = False
 
@@ -68,7 +68,7 @@ class ChatChunks(_Chunks):
 
         parts: list[dict[str, Any]] = []
         if delta.reasoning:
-            parts.append({"reasoning": delta.reasoning, "reasoning_content": delta.reasoning})
+            parts.append(self._stamp.for_client({"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}))
         if delta.content or (delta.reply and delta.reply.message["content"] == ""):
             parts.append({"content": delta.content})
         for call in delta.tool_calls:

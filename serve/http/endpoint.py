@@ -55,8 +55,10 @@ class GenerationEndpoint:
             raise EngineStoppedError
         with self._queue.share() as take_places, self._bodies.share() as take_bytes:
             take_places(1)
-            raw = await _read_body(Request(scope, receive), take_bytes)
-            collector, stamp = OutputCollector(), Stamp(self._models.name)
+            request = Request(scope, receive)
+            raw = await _read_body(request, take_bytes)
+            collector = OutputCollector()
+            stamp = Stamp(self._models.name, user_agent=request.headers.get("user-agent", ""))
             in_thread = partial(asyncio.get_running_loop().run_in_executor, self._threads)
             watcher = asyncio.create_task(_cancel_on_disconnect(receive, collector))
             try:

@@ -7,6 +7,8 @@ import openai
 import pydantic
 import pytest
 
+from benchmarks import tool_loop
+from intentkv_jax.chat.messages import read_messages
 from tests.serve.http.support import FIND, MODEL, TOOLS, call_text, user
 
 STEPS = [
@@ -54,7 +56,7 @@ def test_openai(client, find, salt, streamed):
             result = find(**json.loads(call.function.arguments))
             messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
     assert (choice.message.content, choice.finish_reason) == (ANSWER, "stop")
-    assert messages[1].reasoning_content == "First one."
+    assert messages[1].reasoning == messages[1].reasoning_content == "First one."
 
 
 @pytest.mark.parametrize("native_calls", [False, True])
@@ -84,9 +86,12 @@ class Total(pydantic.BaseModel):
 
 @pytest.mark.parametrize("use_responses", [None, False], ids=["default", "chat"])
 @pytest.mark.parametrize("streamed", [False, True])
-def test_agents_sdk(http, find, salt, streamed, use_responses):
+def test_agents_sdk(http, engine, find, salt, streamed, use_responses, monkeypatch):
     """With an output type, it sends tools and a schema together."""
     import agents
+
+    asked, reader = [], engine.chat.reader
+    monkeypatch.setattr(engine.chat, "reader", lambda request, prompt: asked.append(request) or reader(request, prompt))
 
     async def run():
         async with openai.AsyncOpenAI(base_url=f"{http.url}/v1", api_key="EMPTY", max_retries=0) as client:
@@ -105,6 +110,18 @@ def test_agents_sdk(http, find, salt, streamed, use_responses):
     agent = agents.Agent(name="Adder", instructions=f"Job {salt}.", model=MODEL, tools=tools, output_type=Total)
     result = asyncio.run(run())
     assert result.final_output == Total(total=7)
+    assert read_messages(asked[-1].messages)[2]["reasoning_content"] == "First one."
     if use_responses is None:
         assert [response.response_id[:5] for response in result.raw_responses] == ["resp_"] * 4
         assert result.context_wrapper.usage.input_tokens_details.cached_tokens > 0
+
+
+def test_the_tool_loop_command_passes_only_a_model_that_finds_the_locker(client, say):
+    depot = tool_loop.Depot(seed=0)
+    calls = {"find_parcel": {"customer": tool_loop.CUSTOMER}, "find_locker": {"parcel_id": depot.parcel}}
+    say(*(call_text(arguments, name) for name, arguments in calls.items()), f"In {depot.locker}.")
+    turns = list(tool_loop.converse(client, depot, model=MODEL))
+    assert depot.locker in turns[1].results[0]
+    assert not list(tool_loop.failures(turns, depot))
+    assert list(tool_loop.failures(turns, tool_loop.Depot(seed=1)))
+    assert list(tool_loop.failures(turns[:2], depot))
