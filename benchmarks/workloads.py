@@ -63,7 +63,7 @@ class Transcript:
         return self._rng.integers(256, self._chat.vocab_size - 256, length)
 
     def _message(self, opening: str, length: int, closing: str) -> np.ndarray:
-        first, last = (self._chat.encode(Request(text=text)) for text in (opening, closing))
+        first, last = (self._chat.encode(Request(text=text, add_special_tokens=False)) for text in (opening, closing))
         return np.concatenate([first, self.words(length - len(first) - len(last)), last])
 
 

@@ -30,6 +30,7 @@ _RANGES: dict[str, tuple[Any, float, float]] = {
 _TYPES: dict[str, tuple[Any, str]] = {
     "text": (str | None, "a string"),
     "cache_salt": (str | None, "a string"),
+    "add_special_tokens": (bool, "true or false"),
     "ignore_eos": (bool, "true or false"),
     "parallel_tool_calls": (bool, "true or false"),
     "response_format": (Mapping | None, "an object"),
@@ -49,6 +50,8 @@ class Request:
     token_ids: Sequence[int] | None = None
     text: str | None = None
     """A prompt that is already rendered: no template is applied, and control tokens keep their ids."""
+    add_special_tokens: bool = True
+    """Give `text` what the tokenizer adds around a text, such as BOS, unless it has that already."""
 
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] = "auto"

@@ -64,7 +64,8 @@ class Chat:
         read_options(request)
         encode = partial(self._encoder.encode, salt=request.cache_salt, context=context)
         if request.text is not None:
-            return self._encoder.add_edges(encode(Copier().copy(request.text, "text")))
+            tokens = encode(Copier().copy(request.text, "text"))
+            return self._encoder.add_edges(tokens) if request.add_special_tokens else tokens
         if self._template is None:
             refuse("messages", "need a chat template, and this model has none: send text or token_ids")
         decode = str if self._template.can.keeps_argument_text else self.call_format.template_arguments

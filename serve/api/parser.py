@@ -154,6 +154,7 @@ def _chat(fields: Fields, options: dict[str, Any]) -> Request:
 def _completions(fields: Fields, options: dict[str, Any], n: int) -> list[Request]:
     top = fields.take("logprobs")  # A count here, but clients that share code with chat send false for none.
     options = {"max_tokens": COMPLETIONS_MAX_TOKENS, "logprobs": None if top is False else top} | options
+    options |= fields.take_all(["add_special_tokens"])
     given = fields.need("prompt", str, list)
     prompts = [given] if isinstance(given, str) or _is_token_ids(given) else given
     if not all(isinstance(prompt, str) or _is_token_ids(prompt) for prompt in prompts):

@@ -147,6 +147,7 @@ def test_text_gets_the_tokenizers_own_edges_once(edges):
     for text in ("Hi", ""):
         assert model.encode(text=text) == tokenizer.encode(text)
         assert model.encode(text=tokenizer.decode(tokenizer.encode(text))) == tokenizer.encode(text)
+        assert model.encode(text=text, add_special_tokens=False) == model.ids(text)
     assert model.encode() == reference(model, HELLO)
 
 

@@ -40,7 +40,7 @@ def test_every_request_field_can_be_set_from_a_chat_body():
     }
     assert parse(**fields, logprobs=True, top_logprobs=2) == (Request(messages=user("Hi"), logprobs=2, **fields),)
     others = {field.name for field in dataclasses.fields(Request)} - fields.keys()
-    assert others == {"messages", "text", "token_ids", "logprobs"}
+    assert others == {"messages", "text", "add_special_tokens", "token_ids", "logprobs"}
 
 
 @pytest.mark.parametrize("url", MINIMAL)
@@ -55,8 +55,14 @@ def test_an_unsupported_option_is_accepted_when_it_is_off():
 
 @pytest.mark.parametrize("url", [CHAT, COMPLETIONS])
 def test_vllms_options_are_accepted_when_they_are_off(url):
-    off = dict.fromkeys(("add_special_tokens", "return_tokens_as_token_ids", "logprobs"), False)
+    off = dict.fromkeys(("return_tokens_as_token_ids", "logprobs"), False)
     assert parse(url, **off, include_reasoning=True, spaces_between_special_tokens=True) == parse(url)
+
+
+def test_special_tokens_are_added_to_a_text_prompt_unless_that_is_turned_off():
+    choices = [parse(COMPLETIONS, add_special_tokens=given)[0].add_special_tokens for given in (None, True, False)]
+    assert choices == [True, True, False]
+    assert parse(add_special_tokens=False) == parse()
 
 
 @pytest.mark.parametrize(
