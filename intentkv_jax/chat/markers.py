@@ -34,6 +34,11 @@ def find_end_of_turn(template: Template, vocabulary: Vocabulary) -> EndOfTurn:
 
 def find_markers(template: Template, encoder: Encoder, vocabulary: Vocabulary) -> Markers | None:
     """None unless control tokens open the assistant's messages and the user's, and tell them apart."""
+    controls = tuple(vocabulary.control_ids)
+    closed, dialogue = _render(template, [USER], open_reply=False), _render(template, _DIALOGUE)
+    # Only the last turn's header may open a think block, so the part that all turns share is the marker.
+    shared = commonprefix([_render(template, [USER]), dialogue.partition(ANSWER["content"])[0]])  # noqa: RUF071
+    between_turns = shared.partition(USER["content"])[2]
 
     def encode(text: str) -> tuple[int, ...]:
         return tuple(encoder.encode(text).tolist())
@@ -42,40 +47,37 @@ def find_markers(template: Template, encoder: Encoder, vocabulary: Vocabulary) -
         # The line break is left out, as it can merge with the content.
         return encode(header.partition("\n")[0].rstrip())
 
-    def from_last_control(text: str) -> str:
-        return text[max([0, *map(text.rfind, vocabulary.control_ids)]) :]
+    def from_each_control(text: str) -> list[str]:
+        return [text[at:] for at in reversed(range(len(text))) if text.startswith(controls, at)]
 
-    closed, dialogue = _render(template, [USER], open_reply=False), _render(template, _DIALOGUE)
-    # Only the last turn's header may open a think block, so the part that all turns share is the marker.
-    shared = commonprefix([_render(template, [USER]), dialogue.partition(ANSWER["content"])[0]])  # noqa: RUF071
-    between_turns = shared.partition(USER["content"])[2]
-    opening = (shared.startswith(closed) and shared[len(closed) :]) or from_last_control(between_turns)
-    assistant = role_line(opening.lstrip())
-    if not assistant or assistant[0] not in vocabulary.control_ids.values():
-        return None
-    opener = vocabulary.token_bytes(assistant[0]).decode()
+    def markers_with(assistant: tuple[int, ...]) -> Markers:
+        opener = vocabulary.token_bytes(assistant[0]).decode()
 
-    def header(text: str, after: str, content: str) -> str:
-        before = _between(text, after, content)
-        found = before[before.rindex(opener) :] if opener in before else from_last_control(before)
-        return found if found.startswith(tuple(vocabulary.control_ids)) else ""
+        def header(text: str, after: str, content: str) -> str:
+            found = from_each_control(_between(text, after, content))
+            return next((each for each in found if each.startswith(opener)), found[0] if found else "")
 
-    user_header = header(dialogue, ANSWER["content"], FOLLOW_UP["content"])
-    user = role_line(user_header)
-    system = role_line(header(_render(template, [SYSTEM, USER]), "", SYSTEM["content"]))
-    with_result = _render(template, tool_round({}))
-    tool_header = header(with_result, between_turns, TOOL_RESULT["content"])
-    if (tool := role_line(tool_header)) == user:
-        tool = encode(tool_header.rstrip())
-        if tool and tool[-1] not in vocabulary.added_ids.values():
-            tool = tool[:-1]  # The ">" that ends a spelled-out tag merges with what follows.
+        def distinct(marker: tuple[int, ...]) -> tuple[int, ...]:
+            return () if encode(user_header)[: len(marker)] == marker else marker
 
-    def distinct(marker: tuple[int, ...]) -> tuple[int, ...]:
-        return () if encode(user_header)[: len(marker)] == marker else marker
+        user_header = header(dialogue, ANSWER["content"], FOLLOW_UP["content"])
+        user = role_line(user_header)
+        system = role_line(header(_render(template, [SYSTEM, USER]), "", SYSTEM["content"]))
+        tool_header = header(_render(template, tool_round({})), between_turns, TOOL_RESULT["content"])
+        if (tool := role_line(tool_header)) == user:
+            tool = encode(tool_header.rstrip())
+            if tool and tool[-1] not in vocabulary.added_ids.values():
+                tool = tool[:-1]  # The ">" that ends a spelled-out tag merges with what follows.
+        return Markers(system=distinct(system), assistant=assistant, tool=distinct(tool), user=user)
 
-    markers = Markers(system=distinct(system), assistant=assistant, tool=distinct(tool), user=user)
-    turns = find_layout(encoder.encode(dialogue), markers).turns
-    return markers if [turn.from_user for turn in turns] == [True, True] else None
+    # Some templates open the reply whether they are asked to or not, and so do not show where its header begins.
+    added = shared[len(closed) :].lstrip() if shared.startswith(closed) else ""
+    for opening in [added] if added else from_each_control(between_turns):
+        if opening.startswith(controls):
+            markers = markers_with(role_line(opening))
+            if [turn.from_user for turn in find_layout(encoder.encode(dialogue), markers).turns] == [True, True]:
+                return markers
+    return None
 
 
 def _render(template: Template, messages: list[Message], *, open_reply: bool = True) -> str:

@@ -3,7 +3,7 @@
 from tokenizers import AddedToken
 
 from benchmarks.byte_tokenizer import byte_tokenizer
-from tests.chat.helpers import llama_tokenizer
+from tests.chat.helpers import LLAMA_3, llama_tokenizer
 
 _TOOL_TURN = "<|im_start|>user\n<tool_response>\n{{ m.content }}\n</tool_response><|im_end|>\n"
 _TOOL_LIST = "{% if tools %}<|im_start|>system\nTools: {{ tools | tojson }}<|im_end|>\n{% endif %}"
@@ -59,6 +59,9 @@ ALTERNATING = (
     "{% else %}{{ m.content }}<|eot_id|>{% endif %}{% endfor %}"
 )
 
+# As Llama 3.1 at its launch: the reply's header, whether it is asked for or not.
+ALWAYS_OPEN = LLAMA_3.replace("if add_generation_prompt", "if true")
+
 
 def chatml_tokenizer(template):
     tokenizer = byte_tokenizer()
@@ -85,4 +88,5 @@ TOKENIZERS = {
     "bare-calls": _bare_calls,
     "role-tokens": _role_tokens,
     "alternating": lambda: llama_tokenizer(ALTERNATING),
+    "always-open": lambda: llama_tokenizer(ALWAYS_OPEN),
 }
