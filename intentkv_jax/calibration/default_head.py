@@ -3,13 +3,12 @@
 import hashlib
 import logging
 import shutil
-from datetime import date
 from pathlib import Path
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.api.request import Request
 from intentkv_jax.calibration.study_sessions import study_messages
-from intentkv_jax.chat import Chat
+from intentkv_jax.chat import FIXED_DATE, Chat
 from intentkv_jax.chat.turns import Tokens, find_layout
 from intentkv_jax.model import Decoder
 from intentkv_jax.policies.retention_head import HEAD, RetentionHead, initial_params, load_head, save_head
@@ -25,8 +24,6 @@ SHIPPED = Path(__file__).parent / "shipped"
 RECIPE_VERSION = 1
 """Raise this when the fit or the generated sessions change, so that cached heads are fitted again."""
 SESSIONS, MAX_TOKENS = 12, 2048
-STUDY_DATE = date(2026, 1, 1)
-"""Some templates write the date, and a head must not be fitted again each day."""
 
 
 def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHead:
@@ -56,7 +53,7 @@ def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHea
 
 
 def _session_tokens(chat: Chat, seed: int) -> Tokens:
-    return chat.encode(Request(messages=study_messages(seed)), today=STUDY_DATE)
+    return chat.encode(Request(messages=study_messages(seed)), today=FIXED_DATE)
 
 
 def fit_on_generated_sessions(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHead:

@@ -1,11 +1,15 @@
 """Heads: what they learn from, how they are stored, and the fit at first start."""
 
 import shutil
+from dataclasses import replace
+from datetime import date
+from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
 
+from benchmarks.byte_tokenizer import CHATML
 from intentkv_jax import ModelError
 from intentkv_jax.api.request import Request
 from intentkv_jax.calibration import default_head as default
@@ -17,8 +21,9 @@ from intentkv_jax.chat.turns import find_layout
 from intentkv_jax.model import find_model
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params, load_head, save_head
 from pallas_kernels import Backend
+from tests.chat.templates import chatml_tokenizer
 from tests.engine.oracle import attention, layer_inputs, masked_pass
-from tests.engine.support import session
+from tests.engine.support import head_of, session
 from tests.model.oracle import assert_same_weights, edit_json, load
 from tests.tiny import write_tiny_model
 
@@ -72,6 +77,19 @@ def test_the_first_start_fit_is_deterministic_and_cached(start, tmp_path, monkey
     heads.append(start(policy="intentkv").policy.head)
     assert len({repr(head) for head in heads}) == 1
     assert all(np.any(leaf) for leaf in jax.tree.leaves(heads[0].params))
+
+
+def test_a_template_that_writes_the_date_gets_no_new_head_on_a_new_day(tiny, tmp_path, monkeypatch):
+    decoder, chat = load(tiny), Chat(chatml_tokenizer("{{ strftime_now('%d %B %Y') }}" + CHATML))
+    fit = Mock(return_value=replace(head_of(tiny, "intentkv"), fingerprint=decoder.fingerprint))
+    monkeypatch.setattr(default, "fit_on_generated_sessions", fit)
+    monkeypatch.setattr(default, "cache_folder", lambda: tmp_path)
+    for day in (11, 12):
+        clock = Mock(now=Mock(return_value=date(2031, 5, day)))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        assert bytes(chat.encode(Request(messages=session(1)))[:6].tolist()) == b"%d May" % day
+        default.default_head(decoder, chat, Backend())
+    assert fit.call_count == 1
 
 
 def test_a_damaged_cached_head_is_fitted_again(start, tmp_path, monkeypatch):

@@ -62,6 +62,22 @@ def test_no_part_of_a_stop_string_is_sent(ask):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("An EN then ", "stop")
 
 
+def test_a_stop_string_spares_the_reasoning(ask):
+    message = ask("<think>\nA.\n\nB.\n</think>\n\nHi.\n\nBye.", stop=["\n\n"])["message"]
+    assert (message["reasoning"], message["content"]) == ("A.\n\nB.", "Hi.")
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES])
+def test_text_that_was_cut_within_an_emoji_is_answered(http, path):
+    def answer(text):
+        prompt = {CHAT: {"messages": user(text)}, COMPLETIONS: {"prompt": text}, RESPONSES: {"input": text}}[path]
+        return http.post(prompt | {"max_tokens": 2, "metadata": {text: text}}, path)
+
+    cut = answer("a\ud83d")
+    assert cut.status == 200
+    assert comparable(cut.json) == comparable(answer("a\ufffd").json)
+
+
 @pytest.mark.parametrize("fields", [{}, {"tools": TOOLS, "tool_choice": "none"}])
 def test_a_call_is_text_when_no_tool_is_offered(ask, fields):
     choice = ask(call_text({"id": 1}), **fields)
