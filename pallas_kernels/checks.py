@@ -70,9 +70,8 @@ def check_attention(backend: Backend, *, kv_heads: int, group: int, page_size: i
     before[0, 0], before[1:3, -1] = 0, longest
     width = (longest + tokens) // page_size + 1
     table = 1 + rng.permutation(before.size * width)
-    segments = Segments(
-        lengths.cumsum() - lengths, lengths, np.arange(before.size).reshape(-1, kv_heads) * width, before
-    )
+    offsets = np.arange(before.size).reshape(-1, kv_heads) * width
+    segments = Segments(*jax.device_put((lengths.cumsum() - lengths, lengths, offsets, before)))
     # Large queries put most weight on a few rows, so that a wrong row shows.
     q = _normal(rng, (tokens, kv_heads * group, dim), dtype, scale=2)
     args = q, _normal(rng, (len(table) + 1, 2, page_size, dim), dtype), table, segments
@@ -130,14 +129,12 @@ def check_delta_rule(
         return
     rng, more = np.random.default_rng(0), [] if backend.interpret else [150, *[1, 1, 1, 2] * (100 // heads + 1)]
     lengths = np.array([1, 0, 11, *more])
-    count, total = len(lengths), lengths.sum() + 2
+    count, total = len(lengths), int(lengths.sum()) + 2
     pages = rng.permutation(count * state_pages(heads, key_dim, value_dim, page)).reshape(count, -1)
-    segments = StateSegments(lengths.cumsum() - lengths, lengths, pages)
-    tokens = delta_rule_reference.Tokens(
-        *(_normal(rng, (total, *size), dtype) for size in [(key_heads, key_dim)] * 2 + [(heads, value_dim)]),
-        -0.1 * rng.random((total, heads), np.float32),
-        rng.random((total, heads), np.float32),
-    )
+    segments = StateSegments(*jax.device_put((lengths.cumsum() - lengths, lengths, pages)))
+    q, k, v = (_normal(rng, (total, *size), dtype) for size in [(key_heads, key_dim)] * 2 + [(heads, value_dim)])
+    log_decay, beta = jax.device_put([scale * rng.random((total, heads), np.float32) for scale in (-0.1, 1)])
+    tokens = delta_rule_reference.Tokens(q, k, v, log_decay, beta)
     empty = np.zeros((pages.size, *page.shape[1:]), dtype)
     pool = jax.jit(write_states)(empty, pages, _normal(rng, (count, *shape), jnp.float32), lengths >= 0)
     got, got_pool = gated_delta_rule(*tokens, pool, segments, backend)

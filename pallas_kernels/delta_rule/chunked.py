@@ -63,8 +63,9 @@ def _run_block(
         corrections = fresh - product(recall, state.mT)
         return decay * state + product(corrections.mT, k), (product(q, state.mT), corrections)
 
-    chunks: tuple[Array, ...] = fresh, recall, from_start * q, to_end * k, from_start[..., -1:, :]
-    state, (recalled, corrections) = lax.scan(advance, state, chunks, unroll=True)
+    chunks = fresh, recall, from_start * q, to_end * k, from_start[..., -1:, :]
+    state, outputs = lax.scan(advance, state, chunks, unroll=True)
+    recalled, corrections = outputs
     return state, (recalled + product(between * product(q, k.mT), corrections)).swapaxes(1, 2)
 
 
