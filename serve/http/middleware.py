@@ -49,6 +49,7 @@ class RequestMiddleware:
             elif fail := scope.get(FAILURE_EVENTS):
                 await send({"type": "http.response.body", "body": fail(describe(refusal)).encode()})
             status, code = status_of(refusal), f" {refusal.code}"
+            error.__traceback__ = None  # Its frames hold the prompt, in a cycle that only a rare full collection frees.
 
         # Any other path is the client's own text.
         route = scope["path"] if scope["path"] in self._routes else "other"

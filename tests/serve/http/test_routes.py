@@ -1,8 +1,10 @@
 """Models, metrics, and what is refused."""
 
 import dataclasses
+import gc
 import json
 import socket
+import weakref
 
 import openai
 import pytest
@@ -70,6 +72,17 @@ def test_a_bad_request_gets_a_400(http, path, body, code, param):
     answer = http.post(body, path)
     assert answer.refusal == (400, code)
     assert (answer.json["error"]["param"] or "").startswith(param or "")
+
+
+def test_a_refused_prompt_is_freed_without_the_garbage_collector(http, engine, monkeypatch):
+    seen, submit = [], engine.submit
+    monkeypatch.setattr(engine, "submit", lambda request, **more: seen.append(weakref.ref(request)) or submit(request))
+    gc.disable()
+    try:
+        assert http.post({"messages": user("x" * 100_000)}).refusal == (400, "context_length_exceeded")
+        wait_until(lambda: seen[0]() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_prompt_that_is_too_long_gets_both_counts(client):
