@@ -23,7 +23,7 @@ No request can guess it, and it is ASCII so that it survives a template's `repr`
 """
 
 SLICE_CHARACTERS = 32_768
-"""The tokenizer takes some 300 bytes for each character that it is given at once."""
+"""The tokenizer takes up to 300 bytes for each character that it is given at once."""
 _TOKENS_PER_CUT = 32  # More than cutting a text in two adds to its tokens.
 
 
