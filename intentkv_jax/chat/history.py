@@ -45,7 +45,7 @@ def _order_results(messages: list[Message]) -> list[Message]:
 
 
 def _in_call_order(run: list[Message], ids: list[str | None]) -> list[Message]:
-    calls_by_id = defaultdict(deque[int])
+    calls_by_id: dict[str | None, deque[int]] = defaultdict(deque)
     for number, call_id in enumerate(ids):
         calls_by_id[call_id].append(number)
     results = [at for at, message in enumerate(run) if message["role"] == "tool"]
