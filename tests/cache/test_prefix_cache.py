@@ -11,7 +11,7 @@ from intentkv_jax.cache.prefix import chain
 from tests.engine.support import assert_pages_add_up, assert_same_reply, inside, prompts_of, session, text
 from tests.tiny import write_tiny_model
 
-ASK = {"max_tokens": 8, "logprobs": 0, "ignore_eos": True}
+ASK = {"temperature": 0, "max_tokens": 8, "logprobs": 0, "ignore_eos": True}
 
 
 def shared_length(first, second):
