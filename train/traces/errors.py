@@ -1,5 +1,6 @@
-"""The error for a trace that cannot be used."""
+"""The error for a trace that cannot be used, and the warning for one that is skipped."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,3 +19,7 @@ def located(place: str) -> Iterator[None]:
         yield
     except (JsonError, RequestError, TraceError) as error:
         raise TraceError(f"{place}: {error}") from error
+
+
+def warn_of_empty_run(place: str) -> None:
+    logging.getLogger("intentkv").warning("%s: skipped, since this run recorded no messages.", place)

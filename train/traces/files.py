@@ -1,35 +1,32 @@
 """Files and folders of traces."""
 
-import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from intentkv_jax.api.session import Session
 from intentkv_jax.utils.json_files import numbered_lines, parse_json
-from train.traces.errors import TraceError, located
+from train.traces.codex import join_rollouts
+from train.traces.errors import TraceError, located, warn_of_empty_run
 from train.traces.formats import read_session
-
-log = logging.getLogger("intentkv")
+from train.traces.values import Record
 
 MAX_LINE_BYTES = 32 * 2**20
 MAX_JSON_BYTES = 2**30
-
-type _Record = tuple[str, str, Any]
-"""Its place for errors, the id that it gets if it has none, and its value."""
+DOCUMENTS = (".json", ".traj")
+"""Files that hold one JSON value. Any other holds one a line."""
 
 
 def read_traces(path: str | os.PathLike[str]) -> Iterator[Session]:
-    """The sessions in a file, or in the .json and .jsonl files under a folder, in the order of their paths."""
+    """The sessions in a file, or in the .json, .jsonl and .traj files under a folder, in the order of their paths."""
     path = Path(path)
     empty = True
     for file in trace_files(path):
-        for place, default_id, record in _records(file):
+        for place, default_id, record in join_rollouts(_records(file)):
             with located(place):
                 session = read_session(record, default_id)
             if session is None:
-                log.warning("%s: skipped, since this ToolBench run failed and recorded no messages.", place)
+                warn_of_empty_run(place)
             else:
                 empty = False
                 yield session
@@ -41,24 +38,27 @@ def trace_files(path: Path) -> list[Path]:
     """The files that `read_traces` reads."""
     if not path.is_dir():
         return [path]
-    return [
+    files = [
         file
         for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in (".json", ".jsonl")
+        if file.suffix.lower() in (*DOCUMENTS, ".jsonl")
         and not file.is_dir()
         # Notebook checkpoints and macOS's ._ files carry the same endings.
         and not any(part.startswith(".") for part in file.relative_to(path).parts)
     ]
+    # SWE-agent keeps a run's patches beside its trajectories.
+    has_trajectories = any(".traj" in file.suffixes for file in files)
+    return [file for file in files if not (has_trajectories and file.name == "preds.json")]
 
 
-def _records(path: Path) -> Iterator[_Record]:
+def _records(path: Path) -> Iterator[Record]:
     try:
-        yield from _document(path) if path.suffix.lower() == ".json" else _lines(path)
+        yield from _document(path) if path.suffix.lower() in DOCUMENTS else _lines(path)
     except OSError as error:
         raise TraceError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def _lines(path: Path) -> Iterator[_Record]:
+def _lines(path: Path) -> Iterator[Record]:
     with path.open("rb") as file:
         for number, _, raw in numbered_lines(file, MAX_LINE_BYTES):
             place = f"{path}, line {number}"
@@ -68,16 +68,16 @@ def _lines(path: Path) -> Iterator[_Record]:
                 raise TraceError(f"{place}: a file with JSON that spans lines must be named .json.")
             with located(place):
                 record = parse_json(raw.rstrip(), "the line")
-            yield place, f"{path.stem}-{number}", record
+            yield Record(place, f"{path.stem}-{number}", record)
 
 
-def _document(path: Path) -> Iterator[_Record]:
+def _document(path: Path) -> Iterator[Record]:
     with located(str(path)):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise TraceError(f"the file is over {MAX_JSON_BYTES // 2**30} GiB: write it as .jsonl, which streams.")
         value = parse_json(path.read_bytes(), "the file", "A file with one session a line must be named .jsonl.")
     if isinstance(value, list):
         for index, record in enumerate(value):
-            yield f"{path}, index {index}", f"{path.stem}-{index}", record
+            yield Record(f"{path}, index {index}", f"{path.stem}-{index}", record)
     else:
-        yield str(path), path.stem, value
+        yield Record(str(path), path.stem, value)

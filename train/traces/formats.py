@@ -10,13 +10,13 @@ from intentkv_jax.chat.messages import read_messages
 from intentkv_jax.chat.options import read_options
 from intentkv_jax.chat.values import Copier, expect
 from intentkv_jax.utils.json_files import parse_json
-from train.traces import anthropic, openai, sharegpt
+from train.traces import anthropic, hermes, openai, sharegpt, swe_agent, trl
 from train.traces.errors import TraceError
-from train.traces.values import Object, objects
+from train.traces.values import Object, made_up_id, objects
 
 
 def read_session(record: Any, default_id: str) -> Session | None:
-    """None for a ToolBench run that failed."""
+    """None for a run that ended before it had any messages."""
     body = _body(expect(record, dict, "a session"))
     if body is None:
         return None
@@ -25,8 +25,12 @@ def read_session(record: Any, default_id: str) -> Session | None:
     if system := copier.copy(body.get("system") or body.get("instructions"), "system"):
         given.insert(0, {"role": "system", "content": system})
     messages = read_messages(given)
+    listed: list[Any] = []
+    # Elsewhere than in ShareGPT, calls in the text are how an agent without the tools API really prompts its model.
+    if hermes.has_markup(messages) if body.get("conversations") else hermes.has_wrapped_results(messages):
+        messages, listed = hermes.unwrap(messages)
     _complete_calls(messages)
-    tools = copier.copy(_tools(body.get("tools") or body.get("functions") or []), "tools")
+    tools = copier.copy(_tools(body.get("tools") or body.get("functions") or []) or _tools(listed), "tools")
     read_options(Request(messages=messages, tools=tools))
     name = next((record[key] for key in ("custom_id", "id") if record.get(key) not in (None, "")), default_id)
     return Session(copier.copy(str(name), "id"), tools, messages)
@@ -39,6 +43,13 @@ def _body(record: Object) -> Object | None:
     for key in ("body", "params"):
         if isinstance(record.get(key), dict) and record.get("messages") is None:
             return record[key]
+    if swe_agent.is_mini(record):
+        return record | {"messages": swe_agent.mini_messages(record)}
+    if record.get("messages") is None and record.get("conversations") is None:
+        if swe_agent.is_trajectory(record):
+            return record | {"messages": history} if (history := swe_agent.messages(record)) else None
+        if trl.is_example(record):
+            return record | {"messages": trl.messages(record)}
     return record
 
 
@@ -59,7 +70,8 @@ def _messages(body: Object) -> list[Object]:
     if (items := body.get("input")) is not None and "model" in body:
         return openai.responses_messages(items)
     raise TraceError(
-        "a session needs messages, conversations, answer_generation or a batch line's body, "
+        "a session needs messages, conversations, prompt and completion, history, answer_generation, "
+        "a batch line's body or a rollout's session_meta line before it, "
         f"and the keys here are {list(body)!r:.200}."
     )
 
@@ -87,7 +99,7 @@ def _complete_calls(messages: list[Object]) -> None:
         if message["role"] == "assistant":
             unanswered.clear()
         for index, call in enumerate(message.get("tool_calls", ())):
-            unanswered.append(call.setdefault("id", f"call_{at}_{index}"))
+            unanswered.append(call.setdefault("id", made_up_id(at, index)))
             if not isinstance(arguments := call["function"]["arguments"], str):
                 call["function"]["arguments"] = json.dumps(arguments, ensure_ascii=False)
         if message["role"] == "tool" and unanswered:

@@ -1,11 +1,18 @@
 """Pieces that several formats share."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from intentkv_jax.chat.values import expect
 
 type Object = dict[str, Any]
+
+
+class Record(NamedTuple):
+    place: str
+    """For errors."""
+    default_id: str
+    value: Any
 
 
 def objects(value: Any, place: str) -> Iterator[tuple[str, Object]]:
@@ -18,6 +25,11 @@ def tool_call(given: Object, place: str, arguments: str = "arguments", call_id: 
     """A call in OpenAI's form. `arguments` is the key under which `given` holds them."""
     function = {"name": expect(given.get("name"), str, f"{place}.name"), "arguments": given.get(arguments)}
     return {"id": call_id, "type": "function", "function": function}
+
+
+def made_up_id(message: int, call: int) -> str:
+    """For a call that was recorded without one."""
+    return f"call_{message}_{call}"
 
 
 def open_reply(messages: list[Object]) -> Object:
