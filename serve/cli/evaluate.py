@@ -17,7 +17,7 @@ from serve.cli.options import add_engine_flags, parse_budget, settings_from
 from serve.figures import format_size
 from serve.loading import load_engine
 from train.evaluation.errors import EvaluationError
-from train.evaluation.report import Row, heading, label, table, write_json
+from train.evaluation.report import Row, caveats, heading, label, table, write_json
 
 if TYPE_CHECKING:
     from train.traces import Session
@@ -117,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     finally:
         if rows:
             print("sessions: {sessions:,}, assistant tokens: {tokens:,}, arguments: {arguments:,}".format(**rows[0]))
-            print(table(rows, COLUMNS, intervals=("kl", "argument_match")))
+            print(table(rows, COLUMNS, intervals=("kl", "argument_match")), *caveats(rows), sep="\n")
     if args.plot:
         from train.evaluation.plot import write_plot
 

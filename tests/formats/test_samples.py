@@ -67,7 +67,9 @@ def test_a_reference_gives_the_same_row(samples, monkeypatch):
     monkeypatch.setattr("train.evaluation.measure.measure", None)
     assert evaluate() == 0
     (stored,), (again,) = read("rows.json"), read("again.json")
-    assert stored.items() <= again.items()
+    # The samples have one session, whose intervals had no width in version 1 of the rows.
+    no_intervals = {name: None for name in stored if name.endswith("_interval")}
+    assert (stored | no_intervals | {"version": 2}).items() <= again.items()
 
 
 def test_a_reference_is_refused_for_other_weights(samples, monkeypatch, capsys):

@@ -7,8 +7,9 @@ from typing import Any
 
 from intentkv_jax.api.settings import Budget, Settings
 from intentkv_jax.utils.files import replacing
+from train.evaluation.intervals import ENOUGH
 
-VERSION = 1
+VERSION = 2
 
 type Row = dict[str, Any]
 
@@ -28,6 +29,32 @@ def label(row: Row) -> str:
     return f"{row['policy']}={row['head']}" if row["head"] else row["policy"]
 
 
+def evicted_nothing(row: Row) -> bool:
+    """Such a policy's figures are the full cache's, whatever the policy is worth."""
+    return row["policy"] != "full" and not row["evicted_sessions"]
+
+
+def caveats(rows: Sequence[Row]) -> list[str]:
+    """What the sessions cannot show. The first row is the full cache's."""
+    full, *others = rows
+    sessions, with_arguments, found = full["sessions"], full["argument_sessions"], []
+    if sessions == 1:
+        found.append(f"One session is too little to tell, and gives no interval: use at least {ENOUGH}.")
+    elif sessions < ENOUGH:
+        found.append(
+            f"{sessions} sessions are too little to tell, and intervals are too narrow: use at least {ENOUGH}."
+        )
+    if 0 < with_arguments < min(sessions, ENOUGH):
+        found.append(f"Arguments occur in {with_arguments} of {sessions} sessions, which is too little to tell.")
+    for row in others:
+        name, evicted = f"{label(row)} at budget {row['budget']}", row["evicted_sessions"]
+        if evicted_nothing(row):
+            found.append(f"{name}: nothing was evicted, so it is untested. Use a smaller budget or longer sessions.")
+        elif evicted < min(sessions, ENOUGH):
+            found.append(f"{name}: rows were evicted in {evicted} of {sessions} sessions, which is too little to tell.")
+    return found
+
+
 def write_json(path: Path, rows: Sequence[Row]) -> None:
     with replacing(path) as file:
         file.write(json.dumps(rows, indent=2, default=int).encode() + b"\n")
@@ -39,8 +66,11 @@ def table(rows: Sequence[Row], columns: Mapping[str, Callable[[float], str]], in
     def cell(row: Row, figure: str) -> str:
         if row[figure] is None:
             return "-"
-        show = columns[figure]
-        spread = f" ({' to '.join(map(show, row[f'{figure}_interval']))})" if figure in intervals else ""
+        if figure == "kl" and evicted_nothing(row):
+            return "nothing evicted"
+        show, interval = columns[figure], row[f"{figure}_interval"] if figure in intervals else None
+        # Units that all agree give an interval of no width, which would claim a certainty that they do not have.
+        spread = f" ({' to '.join(map(show, interval))})" if interval and interval[0] < interval[1] else ""
         return show(row[figure]) + spread
 
     lines = [["policy", "budget", *columns]]

@@ -15,7 +15,7 @@ FIGURES = {
     "live_rows": ("live_rows", "turns"),
 }
 """Each figure is one sum over another."""
-COUNTS = ("sessions", "turns", "tokens", "arguments")
+COUNTS = ("sessions", "turns", "tokens", "arguments", "evicted_sessions", "argument_sessions")
 
 
 @dataclass
@@ -31,6 +31,15 @@ class SessionSums:
     cached_tokens: int = 0
     prompt_tokens: int = 0
     live_rows: float = 0
+
+    @property
+    def evicted_sessions(self) -> int:
+        """With nothing evicted, every token up to each reply's end is a live row."""
+        return int(self.live_rows < self.prompt_tokens + self.tokens)
+
+    @property
+    def argument_sessions(self) -> int:
+        return int(self.arguments > 0)
 
 
 def summarise(sessions: Sequence[SessionSums]) -> dict[str, Any]:

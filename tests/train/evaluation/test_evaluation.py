@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 
+from intentkv_jax.api.settings import Settings
 from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.chat import Chat
 from serve.cli import evaluate, main
@@ -16,7 +17,10 @@ from tests.tiny import write_tiny_model
 from tests.utils.damage import flip_bit
 from train.evaluation.arguments import find_arguments
 from train.evaluation.intervals import estimate
+from train.evaluation.plot import write_plot
+from train.evaluation.report import caveats, heading
 from train.evaluation.scoring import BLOCK, score
+from train.evaluation.sums import SessionSums, summarise
 from train.traces import read_traces, render
 
 FLAGS = [f"--{name.replace('_', '-')}={value}" for name, value in SMALL.items()]
@@ -73,7 +77,7 @@ def run(model, traces, tmp_path):
     return run
 
 
-def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch):
+def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch, capsys):
     maps, prune = {}, KVCacheManager.prune
 
     def watch(self, request, scores):
@@ -83,6 +87,10 @@ def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch
 
     monkeypatch.setattr(KVCacheManager, "prune", watch)
     full, pruned = run("--policy=paper-rule", "--sessions=1")
+    assert {value for row in (full, pruned) for name, value in row.items() if name.endswith("_interval")} == {None}
+    printed = capsys.readouterr().out
+    assert "One session is too little to tell" in printed
+    assert "(" not in printed
 
     chat = Chat.from_folder(model)
     session = render(chat, next(read_traces(traces)), 2047)
@@ -122,7 +130,12 @@ def test_rows_plot_and_reference(run, tmp_path, capsys):
     assert [row["kl"] < 1e-5 for row in rows] == [True, False, True, False, True]
     assert rows[1]["kl_interval"][0] < rows[1]["kl"] < rows[1]["kl_interval"][1]
     assert plot.read_bytes().startswith(b"\x89PNG")
-    assert "paper-rule" in capsys.readouterr().out
+    assert [row["evicted_sessions"] for row in rows] == [0, 5, 0, 5, 0]
+    _, _, *lines, streaming, rule = capsys.readouterr().out.splitlines()
+    assert ["nothing evicted" in line for line in lines] == [False, False, True, False, True]
+    assert ["(" in line for line in lines[:2]] == [False, True]
+    assert streaming.startswith("streaming at budget 2000: nothing was evicted")
+    assert rule.startswith("paper-rule at budget 2000: nothing was evicted")
 
     full, again = run(*reference)
     assert full == rows[0]
@@ -250,3 +263,40 @@ def test_intervals():
     assert estimate(sample) == (mean, [low, high])
     assert estimate([0, 1, 9], [0, 1, 3]) == (2.5, [1, 3])
     assert estimate([0, 0], [0, 0]) == (None, None)
+    assert estimate([0, 6, 0], [0, 3, 0]) == (2, None)
+
+
+def made_up_rows(sessions, evicted, with_arguments):
+    def row(policy, budget, evicted):
+        sums = [
+            SessionSums(turns=1, tokens=10, prompt_tokens=90, arguments=int(index < with_arguments), live_rows=100)
+            for index in range(sessions)
+        ]
+        for one in sums[:evicted]:
+            one.kl, one.live_rows = 1, 99.75
+        return heading(Settings(policy=policy), budget) | summarise(sums) | {"model": "m"}
+
+    return [row("full", None, 0), row("streaming", 32, evicted)]
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"),
+    [
+        ((5, 5, 5), []),
+        ((9, 5, 0), []),
+        ((4, 4, 4), ["4 sessions are too little to tell"]),
+        ((9, 4, 1), ["Arguments occur in 1 of 9", "evicted in 4 of 9"]),
+        ((1, 0, 1), ["One session", "nothing was evicted"]),
+    ],
+)
+def test_caveats_say_what_the_sessions_cannot_show(counts, expected):
+    for caveat, words in zip(caveats(made_up_rows(*counts)), expected, strict=True):
+        assert words in caveat
+
+
+@pytest.mark.parametrize("evicted", [0, 1])
+def test_a_plot_of_one_session_carries_its_caveats(tmp_path, evicted):
+    write_plot(path := tmp_path / "plot.svg", made_up_rows(1, evicted, 0))
+    drawn = path.read_text()
+    assert "One session is too little" in drawn
+    assert ("nothing was evicted" in drawn, "<!-- streaming -->" in drawn) == (not evicted, evicted)
