@@ -26,20 +26,31 @@ RECIPE_VERSION = 1
 SESSIONS, MAX_TOKENS = 12, 2048
 
 
-def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHead:
+def ready_default_head(decoder: Decoder, chat: Chat) -> RetentionHead | None:
+    """None if it has yet to be fitted."""
     model = decoder.fingerprint
     if HEAD.holds(SHIPPED / model):
         return load_head(SHIPPED / model, POLICY, decoder)
     if chat.markers is None:  # With no prune points, nothing is ever scored.
         return RetentionHead(POLICY, "this one", model, initial_params(POLICY, decoder.config))
-    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, _session_tokens(chat, 0).tolist()))
-    cached = cache_folder() / "heads" / f"{model}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
-    if cached.exists():
+    if (cached := _cached(decoder, chat)).exists():
         try:
             return load_head(cached, POLICY, decoder)
         except ModelError as error:
             logger.warning("The cached head is unusable: %s", error)
             shutil.rmtree(cached, ignore_errors=True)
+    return None
+
+
+def _cached(decoder: Decoder, chat: Chat) -> Path:
+    recipe = repr((RECIPE_VERSION, decoder.dtype.name, decoder.config.rope, _session_tokens(chat, 0).tolist()))
+    return cache_folder() / "heads" / f"{decoder.fingerprint}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}"
+
+
+def default_head(decoder: Decoder, chat: Chat, backend: Backend) -> RetentionHead:
+    if head := ready_default_head(decoder, chat):
+        return head
+    cached = _cached(decoder, chat)
     logger.info("Fitting this model's retention head, once: minutes on a CPU. It is kept in %s.", cached)
     head = fit_on_generated_sessions(decoder, chat, backend)
     try:

@@ -108,6 +108,14 @@ class Recipe[Session](ABC):
         return jax.device_put(tree, jax.NamedSharding(self._mesh, jax.P(*axes)))
 
 
+def row_scores(params: Any, examples: Any) -> Float[Array, "rows views heads"]:
+    """What the default policy would rank these examples by."""
+    inputs, rule, age, _, _ = examples
+    terms = network.terms(params, jnp.arange(rule.shape[2])[None, None], rule, age[..., None])
+    residual = network.residual(params, network.products(params, inputs.astype(jnp.float32)))
+    return residual[:, None] + sum(terms.values())
+
+
 class PerHeadRecipe(Recipe[Examples]):
     epochs = 4
     seed = 0
@@ -125,12 +133,10 @@ class PerHeadRecipe(Recipe[Examples]):
 
         A squared error of logarithms would give its geometric mean, and so miss rows that are seldom needed, but badly.
         """
-        inputs, rule, age, future, actual = examples
-        terms = network.terms(params, jnp.arange(rule.shape[2])[None, None], rule, age[..., None])
+        *_, future, actual = examples
         # More replies to come mean more attention for every row alike. That ranks nothing, so it is taken out.
         remaining = params["future"] * jnp.log(future[..., None] / self.FUTURE_UNIT)
-        residual = network.residual(params, network.products(params, inputs.astype(jnp.float32)))
-        score = residual[:, None] + sum(terms.values()) + remaining
+        score = row_scores(params, examples) + remaining
         deviance = jnp.exp(score) - actual * score + jax.scipy.special.xlogy(actual, actual) - actual
         return deviance.mean(axis=(1, 2))
 

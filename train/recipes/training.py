@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from intentkv_jax.calibration.default_head import default_head, ready_default_head
 from intentkv_jax.calibration.fit import PerHeadRecipe, Recipe
 from intentkv_jax.calibration.observer import Observer
 from intentkv_jax.calibration.targets import ROWS, Examples, make_examples
@@ -20,6 +21,7 @@ from intentkv_jax.model import Decoder, find_model, load_decoder, read_config
 from intentkv_jax.policies.retention_head import HEAD, RetentionHead, initial_params
 from intentkv_jax.utils.checksums import digest_model
 from intentkv_jax.utils.progress import progress
+from train.recipes.comparison import FEWEST_HELD_OUT, advise
 from train.recipes.paper import PaperRecipe, Turns, make_turns
 from train.recipes.replicas import spread
 from train.recipes.workspace import Stored, TrainingError, Workspace, check_output
@@ -28,6 +30,8 @@ from train.traces import Rendered, Session, read_traces, render, trace_files
 log = logging.getLogger("intentkv")
 
 VALIDATION_EVERY = 10
+SESSIONS_TO_COMPARE = (FEWEST_HELD_OUT - 1) * VALIDATION_EVERY + 2
+"""The second session is the first that is held out."""
 SHORT_SYSTEM = 500
 """In characters."""
 EXAMPLE_BYTES, FEWEST_ROWS = 2**35, 16
@@ -84,6 +88,15 @@ def train(model: str, data: list[Path], out: Path, options: Options, device_coun
             spread(decoder, devices, jobs, start, run)
         return workspace.examples(count)
 
+    def compare(params: Any, held_out: Sequence[Examples]) -> str:
+        # Fitting the default head can take minutes, which are wasted where the sessions are too few to tell.
+        can_tell = len(held_out) >= FEWEST_HELD_OUT
+        default = default_head(decoder, chat, backend) if can_tell else ready_default_head(decoder, chat)
+        return advise(params, default and default.params, held_out, out, SESSIONS_TO_COMPARE)
+
+    advice = (
+        f"Use it with --policy paper --head {out}" if is_paper else "Compare it with the default by `intentkv eval`."
+    )
     identity = decoder.fingerprint
     inputs = {"model": identity, "weights": digest_model(folder), "data": _digest(data)}
     with Workspace.open(out, inputs | asdict(options)) as workspace:
@@ -94,9 +107,12 @@ def train(model: str, data: list[Path], out: Path, options: Options, device_coun
                 raise TrainingError(f"No session has {need} within its first {length} tokens.")
             recipe: Recipe = PaperRecipe(devices) if is_paper else PerHeadRecipe(devices)
             params = initial_params(options.policy, config, recipe.seed)
-            params = _fit(recipe, params, Turns if is_paper else Examples, paths, workspace)
+            training, held_out = _split(Turns if is_paper else Examples, paths)
+            params = _fit(recipe, params, training, held_out, workspace)
+            if not is_paper:
+                advice = compare(params, held_out)
             workspace.finish(RetentionHead(options.policy, Path(model).name, identity, params))
-    log.info("Wrote %s. Use it with --policy %s --head %s", out, options.policy, out)
+    log.info("Wrote %s. %s", out, advice)
 
 
 def _devices(count: int | None) -> Sequence[jax.Device]:
@@ -106,9 +122,13 @@ def _devices(count: int | None) -> Sequence[jax.Device]:
     return present[:count]
 
 
-def _fit(recipe: Recipe, params: Any, kind: Any, paths: list[Path], workspace: Workspace) -> Any:
-    held_out = paths[1::VALIDATION_EVERY]
-    training = Stored(kind, [path for index, path in enumerate(paths) if index % VALIDATION_EVERY != 1])
+def _split(kind: Any, paths: list[Path]) -> tuple[Stored, Stored]:
+    """The sessions to train on, and those that are held out."""
+    training = [path for index, path in enumerate(paths) if index % VALIDATION_EVERY != 1]
+    return Stored(kind, training), Stored(kind, paths[1::VALIDATION_EVERY])
+
+
+def _fit(recipe: Recipe, params: Any, training: Stored, held_out: Stored, workspace: Workspace) -> Any:
     state = workspace.latest(recipe.begin(params))
     log.info(
         "Training on %d sessions, and validating on %d. Epochs done: %d.", len(training), len(held_out), state.epoch
@@ -116,9 +136,7 @@ def _fit(recipe: Recipe, params: Any, kind: Any, paths: list[Path], workspace: W
     while state.epoch < recipe.epochs:
         state, loss = recipe.run_epoch(state, training)
         workspace.save(state)
-        validation = (
-            f"{recipe.validate(state.params, Stored(kind, held_out)):.5f}" if held_out else "needs two sessions"
-        )
+        validation = f"{recipe.validate(state.params, held_out):.5f}" if held_out else "needs two sessions"
         log.info("epoch %d of %d: training loss %.5f, validation loss %s", state.epoch, recipe.epochs, loss, validation)
     return state.params
 
