@@ -21,6 +21,7 @@ MESSAGES = [{"role": role, "content": MARKUP} for role in ("user", "assistant") 
 DRIVER = """<script>
 const look = () => ({
   status: document.querySelector("#status").textContent,
+  legend: [...document.querySelector("#legend").textContent.matchAll(/([0-9]+)% of tokens/g)].map(found => +found[1]),
   spans: [...document.querySelectorAll("#text span:not([hidden])")].map(
     span => [span.textContent, span.className, getComputedStyle(span).backgroundColor]),
 });
@@ -82,7 +83,7 @@ def test_a_long_session_makes_a_small_page(chat, page_size, limit):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
 def test_in_a_browser(chat, tmp_path):
     path = tmp_path / "page.html"
-    path.write_text(made_up_page(chat, MESSAGES) + DRIVER, encoding="utf-8")
+    path.write_text(made_up_page(chat, MESSAGES, heads=24, page_size=1) + DRIVER, encoding="utf-8")
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
     flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path / 'profile'}"]
     if hasattr(os, "geteuid") and os.geteuid() == 0:
@@ -92,14 +93,15 @@ def test_in_a_browser(chat, tmp_path):
     )
     seen = json.loads(html.unescape(re.search(r"<output>(.*)</output>", result.stdout.decode())[1]))
     assert (seen["title"], seen["images"]) == (MARKUP, 0)
-    assert "4 KV heads in layers 1, 3 (from 0); the other 2 are recurrent" in seen["setup"]
+    assert "24 KV heads in layers 1, 3 (from 0); the other 2 are recurrent" in seen["setup"]
     for view, turn in (seen["last"], 3), (seen["previous"], 2):
         texts, kinds, colours = zip(*view["spans"], strict=True)
         assert view["status"].startswith(f"Turn {turn} of 3")
         assert "".join(texts) == transcript(MESSAGES[: 2 * turn])
         assert "".join(text for text, kind, _ in view["spans"] if kind == "reply") == MARKUP + "<|im_end|>"
-        assert kinds[:6] == ("evicted", "held", "held", "held", "held", "evicted")
-        assert len(set(colours[:5])) == 5
+        assert kinds[:26] == ("lost", "few", *["some"] * 4, *["many"] * 18, "all", "lost")
+        assert len(set(colours[:26])) == 5
+        assert view["legend"] == pytest.approx([4, 4, 16, 72, 4], abs=1.5)
 
 
 def test_the_command_shows_eviction(traces, tmp_path, capsys):
