@@ -1,5 +1,6 @@
 """Codex's rollout files, where one session takes many lines: a header, then Responses items among other events."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,12 @@ from train.traces import openai
 from train.traces.errors import located, warn_of_empty_run
 from train.traces.values import Object, Record
 
+log = logging.getLogger("intentkv")
+
 IMAGE_NOTE = "[An image was left out.]"
+
+# Items that hold nothing which another model could read.
+_UNREADABLE = frozenset({"compaction", "compaction_summary", "ghost_snapshot", "web_search_call"})
 
 # What Codex itself adds in the user's name, such as <environment_context>.
 _CONTEXT = re.compile(r"<(\w+)[\s>].*</\1>|# AGENTS\.md instructions.*", re.DOTALL)
@@ -23,6 +29,7 @@ class _Rollout:
     ids: list[Any]
     """Its own, and those of the sessions that it was forked from, whose headers it repeats."""
     messages: list[Object] = field(default_factory=list)
+    unknown: set[str] = field(default_factory=set)
 
     def add(self, line: Object) -> None:
         kind = line.get("type")
@@ -35,7 +42,6 @@ class _Rollout:
             self._add_item(line)
 
     def _add_item(self, item: Object) -> None:
-        """Like Codex, this passes over items of a type that it does not know."""
         if item.get("type") is None and "role" not in item:
             return
         item = dict(item)
@@ -44,7 +50,8 @@ class _Rollout:
                 item[key] = value.get("content")
             elif isinstance(value, list):
                 item[key] = [{"text": IMAGE_NOTE} if _is_image(part) else part for part in value]
-        openai.add_item(self.messages, item, "payload")
+        if not openai.add_item(self.messages, item, "payload"):
+            self.unknown.add(str(item["type"]))
 
     def _roll_back(self, turns: Any) -> None:
         if not isinstance(turns, int) or turns < 0:
@@ -54,6 +61,8 @@ class _Rollout:
             del self.messages[starts[-turns:][0] :]
 
     def finish(self) -> Iterator[Record]:
+        if unknown := sorted(self.unknown - _UNREADABLE):  # Each release of Codex may add some.
+            log.warning("%s: this rollout's items of unknown types are left out: %.200s.", self.start.place, unknown)
         if not self.messages:
             warn_of_empty_run(self.start.place)
             return

@@ -195,7 +195,10 @@ def test_codex_rollouts_of_each_release_in_one_file(read, caplog):
     chat, unused = {"id": "chat", "messages": MESSAGES}, line("session_meta", id="unused")
     sessions = read(HEADER, *ROLLOUT, *first_release, *fork, chat, unused)
     assert sessions == [Session(name, [], MESSAGES) for name in ("s", "old", "fork", "chat")]
-    assert "skipped" in caplog.text
+    (warning,) = caplog.messages
+    assert "skipped" in warning
+    assert read(HEADER, *ROLLOUT, item("hologram")) == sessions[:1]
+    assert "unknown types are left out: ['hologram']" in caplog.messages[-1]
 
 
 def test_codex_tools_of_other_kinds(read):
