@@ -79,6 +79,9 @@ class Llama3Rope(Rope):
 
 def rotate(x: Float[Array, "tokens heads dim"], rotation: Rotation) -> Float[Array, "tokens heads dim"]:
     """Turn each pair (i, i + half) by its angle. The entries past those stay as they are."""
-    cos, sin = rotation
-    first, second, rest = jnp.split(x.astype(jnp.float32), [cos.shape[2], 2 * cos.shape[2]], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)
+    cos, sin = (part[:, :, None] for part in rotation)
+    pairs, rest = jnp.split(x, [2 * cos.shape[3]], axis=-1)
+    pairs = pairs.astype(jnp.float32).reshape(*x.shape[:2], 2, -1)
+    sign = 2 * jnp.arange(2)[None, None, :, None] - 1
+    turned = pairs * cos + pairs[:, :, ::-1] * (sign * sin)
+    return jnp.concatenate([turned.reshape(*x.shape[:2], -1).astype(x.dtype), rest], axis=-1)

@@ -91,9 +91,4 @@ def paged_attention(
             case "xla":
                 from pallas_kernels.attention.xla import attend
         partials.append(collect(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling))
-
-    def by_token(result: Array) -> Array:
-        rest = result.shape[2:]
-        return result.reshape(tokens, group, kv_heads, *rest).swapaxes(1, 2).reshape(tokens, heads, *rest)
-
-    return jax.tree.map(by_token, merge(partials))
+    return merge(partials)

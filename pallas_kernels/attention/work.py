@@ -63,10 +63,10 @@ class Items(NamedTuple):
 
 class Work(NamedTuple):
     items: Items
-    first_item: Int[Array, "rows kv_heads"]
-    splits: Int[Array, "rows kv_heads"]
-    """A query row's result is in this many consecutive items: none for padding."""
-    tile_row: Int[Array, " rows"]
+    first_row: Int[Array, "tokens kv_heads group"]
+    """A query's first result, among the rows of all items' tiles."""
+    splits: Int[Array, "tokens kv_heads group"]
+    """Its results are in this many consecutive items: none for padding."""
 
 
 def plan(
@@ -112,12 +112,9 @@ def plan(
     owner, real = inside.argmax(axis=1), inside.any(axis=1)
     depth = jnp.where(real, rows - origin[owner], 0)
     tile = (jnp.cumsum(tile_counts) - tile_counts)[owner] + depth // tiling.rows
-    return Work(
-        items,
-        first_item.reshape(-1, kv_heads)[tile],
-        jnp.where(real[:, None], splits.reshape(-1, kv_heads)[tile], 0),
-        depth % tiling.rows,
-    )
+    result_row = first_item.reshape(-1, kv_heads)[tile] * tiling.rows + depth[:, None] % tiling.rows
+    results = jnp.where(real[:, None], splits.reshape(-1, kv_heads)[tile], 0)
+    return Work(items, *(field.reshape(tokens, group, kv_heads).swapaxes(1, 2) for field in (result_row, results)))
 
 
 def split_shared(
@@ -144,29 +141,30 @@ def split_shared(
 
 
 class Partials(NamedTuple):
-    """Each query row's results from its items. Places with no item have a log2 sum of `MASKED`, and zeros."""
+    """Each query's results from its items. Places with no item have a log2 sum of `MASKED`, and zeros."""
 
-    values: Float[Array, "splits rows kv_heads dim"]
-    log2_sums: Float[Array, "splits rows kv_heads"]
+    values: Float[Array, "tokens heads splits dim"]
+    log2_sums: Float[Array, "tokens heads splits"]
 
 
 def collect(
     parts: Float[Array, "items tile_rows dim"], log2_sums: Float[Array, "items tile_rows"], work: Work, tiling: Tiling
 ) -> Partials:
-    split = jnp.arange(tiling.max_splits)[:, None, None]
-    valid = split < work.splits[None]
-    at = (work.first_item[None] + jnp.where(valid, split, 0)) * tiling.rows + work.tile_row[None, :, None]
+    first_row, splits = (field.reshape(len(field), -1, 1) for field in (work.first_row, work.splits))
+    split = jnp.arange(tiling.max_splits)[None, None]
+    valid = split < splits
+    at = jnp.where(valid, first_row + split * tiling.rows, 0)
     return Partials(
         jnp.where(valid[..., None], parts.reshape(-1, parts.shape[-1]).at[at].get(mode="clip"), 0),
         jnp.where(valid, log2_sums.reshape(-1).at[at].get(mode="clip"), MASKED),
     )
 
 
-def merge(partials: list[Partials]) -> tuple[Float[Array, "rows kv_heads dim"], Float[Array, "rows kv_heads"]]:
-    """Each query row's result and log2 sum. Padding gets zeros."""
-    values, log2_sums = (jnp.concatenate(field) for field in zip(*partials, strict=True))
-    peak = log2_sums.max(axis=0)
-    weight = jnp.exp2(log2_sums - peak[None])
-    total = weight.sum(axis=0)
-    merged = (values.astype(jnp.float32) * (weight / total[None])[..., None]).sum(axis=0)
-    return merged.astype(values.dtype), jnp.where(peak == MASKED, 0, peak + jnp.log2(total))
+def merge(partials: list[Partials]) -> tuple[Float[Array, "tokens heads dim"], Float[Array, "tokens heads"]]:
+    """Each query's result and log2 sum. Padding gets zeros."""
+    values, log2_sums = (jnp.concatenate(field, axis=2) for field in zip(*partials, strict=True))
+    peak = log2_sums.max(axis=2, keepdims=True)
+    weight = jnp.exp2(log2_sums - peak)
+    total = weight.sum(axis=2, keepdims=True)
+    merged = (values.astype(jnp.float32) * (weight / total)[..., None]).sum(axis=2)
+    return merged.astype(values.dtype), jnp.where(peak == MASKED, 0, peak + jnp.log2(total))[..., 0]

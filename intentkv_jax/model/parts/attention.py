@@ -55,15 +55,18 @@ class Attention:
     def __call__(self, params: Params, x: Hidden, context: Context) -> Hidden:
         heads = apply_linear(params["qkv"], x).reshape(len(x), -1, self.head_dim)
         kv_heads = heads.shape[1] // (self.group * (1 + self.gated) + 2)
-        q, k, v = jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)
-        if self.gated:
-            q, gate = jnp.split(q.reshape(len(x), -1, 2 * self.head_dim), 2, axis=2)
+        queries = heads.shape[1] - 2 * kv_heads
+        # Gates and values go along, unused: on a GPU that is one kernel, where each slice would start its own.
+        turned = heads
         if self.qk_norm:
-            q, k = self.qk_norm(params["q_norm"], q), self.qk_norm(params["k_norm"], k)
+            is_query = jnp.arange(heads.shape[1])[:, None] < queries
+            weight = jnp.where(is_query, params["q_norm"]["weight"][None], params["k_norm"]["weight"][None])
+            turned = self.qk_norm({"weight": weight}, turned)
         if self.rotary:
-            q, k = rotate(q, context.rotation), rotate(k, context.rotation)
-        attended = context.attend(q, k, v)
+            turned = rotate(turned, context.rotation)
+        q, k = turned[:, : queries : 1 + self.gated], turned[:, queries:-kv_heads]
+        attended = context.attend(q, k, heads[:, -kv_heads:])
         if self.gated:
-            attended *= jax.nn.sigmoid(gate.astype(jnp.float32))
+            attended *= jax.nn.sigmoid(heads[:, 1:queries:2].astype(jnp.float32))
         y = project(attended.reshape(len(x), -1).astype(x.dtype), params["output"]["weight"])
         return add_bias(params["output"], all_reduce(y, SHARDS))
