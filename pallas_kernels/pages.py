@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, Float
 
-Pool = Float[Array, "pages 2 page_size dim"]
+Pool = Float[Array, "pool_pages 2 page_size dim"]
 """A page is consecutive rows of one KV head of one layer: its keys, then its values."""
 
 SENTINEL = 0

@@ -2,8 +2,11 @@ import os
 from pathlib import Path
 
 import jax
+import jaxtyping
 import pytest
 from hypothesis import settings
+
+from tests import shapes
 
 # Most of the tests' time is the CPU's compiler, and this halves it. Child processes inherit it.
 os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
@@ -11,6 +14,11 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
+
+# Every call checks its annotations of arrays. The folders left out take users' input, and check it themselves.
+SHAPED = ["cache", "calibration", "device", "model", "policies", "scheduling"]
+CHECKED = ["pallas_kernels", *(f"intentkv_jax.{name}" for name in SHAPED)]
+jaxtyping.install_import_hook(CHECKED, f"{shapes.__name__}.check")
 
 pytest_plugins = ["tests.engine.fixtures"]
 

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from jaxtyping import Bool, Int
 
-type Pages = Int[np.ndarray, " n"]
+type Pages = Int[np.ndarray, " _"]
 
 
 def ranks(counts: Int[np.ndarray, " heads"], starts: Int[np.ndarray, " heads"]) -> Int[np.ndarray, " n"]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Bool, Int
 
-type Tokens = Int[np.ndarray, " n"]
+type Tokens = Int[np.ndarray, " _"]
 
 
 @dataclass(frozen=True)

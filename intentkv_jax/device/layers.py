@@ -122,7 +122,7 @@ def run_layers(
 
 def sum_queries(
     queries: list[Queries], start: Int[Array, " spans"], length: Int[Array, " spans"], group: int
-) -> Float[Array, "spans heads group dim"]:
+) -> Float[Array, "spans all_kv_heads group dim"]:
     """Some layers' queries, summed over each span of the batch in one product."""
     flat = jnp.concatenate([q.reshape(len(q), -1) for q in queries], axis=1)
     # A NaN in one sequence must not reach another's sum as 0 * NaN.

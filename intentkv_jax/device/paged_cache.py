@@ -57,7 +57,7 @@ class PagedCache(NamedTuple):
     pool: Pool
     table: Int[Array, " entries"]
     """The live pages of each sequence's heads, in order: `table_width` entries for each (row, head)."""
-    residuals: Float[Array, "pages page_size"] | None = None
+    residuals: Float[Array, "pool_pages page_size"] | None = None
     """What the policy noted of each row when it was written."""
     states: Int[Array, "sequences state_pages"] | None = None
     """The pages of each sequence's recurrent state."""

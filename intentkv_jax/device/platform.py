@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import cache, partial
 from importlib.metadata import entry_points
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -100,7 +101,7 @@ def describe(backend: Backend, config: ModelConfig, devices: int, pool: Pool) ->
 
 def kernel_checks(config: ModelConfig, dtype: DTypeLike, page_size: int, devices: int) -> Checks:
     """Each operation of this model, by its name in `Backend.failed`, at the shapes that one device sees."""
-    page = {"page_size": page_size, "dim": config.head_dim, "dtype": jnp.dtype(dtype)}
+    page: dict[str, Any] = {"page_size": page_size, "dim": config.head_dim, "dtype": jnp.dtype(dtype)}
     kv_heads = max(config.num_kv_heads // devices, 1)
     group = config.group
     operations = {

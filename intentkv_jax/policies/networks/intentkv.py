@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Real
 
 from intentkv_jax.model import ModelConfig
 
@@ -57,7 +57,7 @@ def residual(params: Params, by_layer: Float[Array, "rows layers width"]) -> Flo
 
 
 def terms(
-    params: Params, head: Int[Array, "..."], rule: Float[Array, "..."], age: Int[Array, "..."]
+    params: Params, head: Int[Array, "..."], rule: Float[Array, "..."], age: Real[Array, "..."]
 ) -> dict[str, Array]:
     """The parts of a row's score that change from one prune point to the next."""
     return {
