@@ -12,7 +12,7 @@ from intentkv_jax.policies.networks import intentkv as network
 from intentkv_jax.policies.retention_head import RetentionHead
 from intentkv_jax.policies.statistics import QueryMemory
 
-NEEDED = 0.05
+MIN_ATTENTION = 0.05
 """An automatic budget keeps the pages that are predicted to get this much attention."""
 
 
@@ -47,7 +47,7 @@ class IntentKV(Policy):
         terms = network.terms(c.params, c.head[:, None, None], c.rule(), age)
         terms["residual"] = c.residuals()
         rows = sum((term for part, term in terms.items() if part not in self.off), jnp.zeros(age.shape))
-        scores = rows.max(axis=2) - math.log(NEEDED)
+        scores = rows.max(axis=2) - math.log(MIN_ATTENTION)
         if "per-head" in self.off:
             scores = jnp.log(c.sum_heads(jnp.exp(scores)) / c.heads)[c.logical]
 

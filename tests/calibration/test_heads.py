@@ -28,16 +28,17 @@ from tests.model.oracle import assert_same_weights, edit_json, load
 from tests.tiny import write_tiny_model
 
 
-@pytest.mark.parametrize("page_size", [1, 16])
-def test_the_observer_sees_what_transformers_computes(tiny, page_size):
-    chat, observer = Chat.from_folder(tiny), Observer(load(tiny), 2048, Backend.choose(), page_size)
+@pytest.mark.parametrize(("model", "page_size"), [("tiny", 1), ("tiny", 16), ("hybrid", 16)])
+def test_the_observer_sees_what_transformers_computes(request, model, page_size):
+    folder = request.getfixturevalue(model)
+    chat, observer = Chat.from_folder(folder), Observer(load(folder), 2048, Backend.choose(), page_size)
     for seed in range(2):  # The second reuses the first's system span.
         tokens = chat.encode(Request(messages=session(12, seed)))
         layout, rows = find_layout(tokens, chat.markers), np.arange(64, len(tokens), 7)
         seen = observer.observe(tokens, layout, rows)
-    _, queries, keys = masked_pass(tiny, tokens)
+    _, queries, keys = masked_pass(folder, tokens)
     weights, turn = attention(queries, keys), layout.turns[8]
-    np.testing.assert_allclose(seen.inputs, layer_inputs(tiny, tokens)[rows], atol=5e-3)
+    np.testing.assert_allclose(seen.inputs, layer_inputs(folder, tokens)[rows], atol=5e-3)
     np.testing.assert_allclose(observer.mean_keys(), keys.mean(axis=(0, 1)), atol=1e-3)
     reply = weights[:, :, turn.end : layout.turns[9].start, rows]
     np.testing.assert_allclose(seen.attention[8], (reply**2).sum(axis=(1, 2)), atol=1e-3)

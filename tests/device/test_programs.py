@@ -17,7 +17,7 @@ from intentkv_jax.device.executor import Executor
 from intentkv_jax.model import ModelConfig, TensorSplit
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
-from tests.engine.support import inside, session
+from tests.engine.support import head_of, inside, session
 from tests.kernels.backends import TARGETS
 
 START = """
@@ -61,9 +61,12 @@ def test_a_second_start_reads_every_program_from_disk(tiny, tmp_path):
     assert "cache_misses" not in second
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_no_program_copies_the_pool(start, dtype):
-    engine = start(policy="intentkv", kv_memory=2**28, dtype=dtype, max_step_tokens=8)
+@pytest.mark.parametrize(("model", "dtype"), [("tiny", "float32"), ("tiny", "bfloat16"), ("hybrid", "bfloat16")])
+def test_no_program_copies_the_pool(start, request, model, dtype):
+    folder = request.getfixturevalue(model)
+    engine = start(
+        folder, policy=IntentKV(head_of(folder, "intentkv")), kv_memory=2**28, dtype=dtype, max_step_tokens=8
+    )
     engine.warm_up()
     programs = inside(engine, lambda core: dict(core.programs._compiled))
     for key, program in programs.items():

@@ -6,6 +6,7 @@ import pytest
 from intentkv_jax import Engine
 from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.policies.paper import Paper
+from intentkv_jax.policies.registry import POLICIES
 from tests.engine.support import SMALL, Seeded, dense, head_of
 from tests.families import write_family
 from tests.tiny import write_tiny_model
@@ -51,7 +52,7 @@ def engine(tiny):
         yield engine
 
 
-@pytest.fixture(params=["intentkv", "paper", "paper-rule", "streaming", "snapkv", "h2o", Seeded()], ids=str)
+@pytest.fixture(params=[*(name for name in POLICIES if name != "full"), Seeded()], ids=str)
 def policy(request, tiny):
     return Paper(head_of(tiny, "paper", noise=0.1)) if request.param == "paper" else request.param
 

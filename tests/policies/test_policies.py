@@ -1,6 +1,9 @@
 """What each policy keeps, against its definition written out in NumPy."""
 
+from dataclasses import dataclass
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.ndimage import maximum_filter1d
@@ -8,7 +11,7 @@ from scipy.special import erf, softmax
 
 from intentkv_jax import RequestError, SettingsError
 from intentkv_jax.cache.manager import KVCacheManager
-from intentkv_jax.policies import intentkv, selection
+from intentkv_jax.policies import Policy, intentkv, selection
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
@@ -116,7 +119,7 @@ def test_intentkv_adds_its_terms_and_protects_the_newest_rows_and_the_task(start
             mine, input_start = pages[heads == h], run.inputs[end]
             rows = rows_of(mine)
             score = residual[rows, h] + p["rule"][h] * np.log1p(1000 * run.rule(run.memory(end), h, rows))
-            score += p["age"][h] * np.log((input_start - rows) / 512) - np.log(intentkv.NEEDED)
+            score += p["age"][h] * np.log((input_start - rows) / 512) - np.log(intentkv.MIN_ATTENTION)
             protected = (mine >= input_start // 16 - 2) | (mine == task) | (mine == task + 1)
             assert protected.sum() == 4
             want = np.where(protected, np.inf, score.reshape(-1, 16).max(axis=1))
@@ -152,3 +155,37 @@ def test_an_automatic_budget_needs_a_calibrated_policy(start, engine):
 def test_options_of_another_policy_are_refused(start, settings, cause):
     with pytest.raises(SettingsError, match=cause):
         start(**settings)
+
+
+@dataclass(frozen=True)
+class Faulty(Policy):
+    name = "faulty"
+    fault: str
+
+    def score(self, candidates):
+        scores = candidates.logical.astype(jnp.float32)
+        return {
+            "by block": scores[:, 0],
+            "broadcast": scores[:, :1],
+            "transposed": scores.T,
+            "complex": scores * 1j,
+            "none": None,
+            "one NaN": jnp.where(candidates.logical == candidates.history_end - 1, jnp.nan, scores),
+            "NaN padding": jnp.where(candidates.logical == candidates.max_columns, jnp.nan, scores),
+        }[self.fault]
+
+
+@pytest.mark.parametrize("fault", ["by block", "broadcast", "transposed", "complex", "none"])
+def test_scores_of_the_wrong_shape_are_refused_at_start(start, fault):
+    with pytest.raises(SettingsError, match="policy faulty must give real scores of shape"):
+        start(policy=Faulty(fault))
+
+
+def test_a_score_of_nan_fails_only_its_request(start):
+    engine = start(policy=Faulty("one NaN"))
+    broken, short = (engine.submit(session(turns), max_tokens=2) for turns in (6, 1))
+    with pytest.raises(RequestError, match="policy faulty scored a page as NaN"):
+        broken.result()
+    assert short.result().token_ids
+    usage = start(policy=Faulty("NaN padding")).generate(session(6), max_tokens=1).usage
+    assert usage.peak_kv_bytes < usage.full_kv_bytes
