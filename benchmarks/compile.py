@@ -105,7 +105,11 @@ def report(
 ) -> Iterator[dict[str, Any]]:
     """One row for each program, one for each Pallas kernel, and one for a device's memory."""
     limits, cache, working = executor.limits, executor.runner.cache, 0
-    pool_sizes = [device_bytes(part) // limits.shards for part in (cache.pool, cache.residuals) if part is not None]
+    pool_sizes = [
+        device_bytes(part) // limits.shards
+        for part in (cache.pool, cache.residuals, cache.positions)
+        if part is not None
+    ]
     for name, code in codes.items():
         memory: Any = code.compiled.memory_analysis()
         working = max(working, memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes)

@@ -15,7 +15,7 @@ from intentkv_jax.device import platform
 from intentkv_jax.device.sizing import choose_dtype
 from intentkv_jax.engine.balance import balance
 from intentkv_jax.model import Decoder
-from intentkv_jax.policies import Candidates, Scores
+from intentkv_jax.policies import Candidates, RowScores
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
@@ -28,10 +28,12 @@ class Uneven(IntentKV):
     Every head keeps the newest quarter of the budget, and a log-normal share of the rest.
     """
 
-    def score(self, candidates: Candidates) -> Scores:
+    def score_rows(self, candidates: Candidates) -> RowScores:
         share = jnp.asarray(np.random.default_rng(0).lognormal(size=candidates.heads))
         newness = candidates.logical - candidates.history_end + candidates.place.budget // 4
-        return newness / share[candidates.head, None] + 1e-6 * jnp.minimum(super().score(candidates), 0)
+        return (newness / share[candidates.head, None])[..., None] + 1e-6 * jnp.minimum(
+            super().score_rows(candidates), 0
+        )
 
 
 def shape_decoder(shape: str, devices: int = 1) -> Decoder:

@@ -48,6 +48,21 @@ class PageAllocator:
         self._holders[id(held)] = 1
         return held
 
+    def can_unshare(self, pages: Pages) -> bool:
+        shared = pages.compress(self._sharers.take(pages) > 0)
+        return bool((np.bincount(shared // self._stride, minlength=len(self._free)) <= self._free).all())
+
+    def unshare(self, pages: Pages) -> tuple[Pages, Pages]:
+        """`pages` with each shared one replaced on its shard, and the replacements, which the caller holds."""
+        shared, own = self._sharers.take(pages) > 0, pages.copy()
+        for shard, free in enumerate(self._free):
+            at = np.flatnonzero(shared & (pages // self._stride == shard))
+            self._free[shard] -= len(at)
+            own[at] = self._stacks[shard, free - len(at) : free]
+        fresh = own.compress(shared)
+        self._holders[id(fresh)] = 1
+        return own, fresh
+
     def _take(self, columns: int) -> list[Pages]:
         if columns > self.free_columns:
             raise MemoryError(f"{columns} pages a head were asked for, and {self.free_columns} are free.")

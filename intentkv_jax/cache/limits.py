@@ -8,6 +8,7 @@ from jaxtyping import Int
 
 MAX_OBSERVED_CHUNKS = 8
 """The most chunks in one step that return a sum for the policy's statistic."""
+MIN_SPAN_ROWS, MIN_SPAN_PAGES = 128, 8
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -52,6 +53,11 @@ class Limits:
     @property
     def max_columns(self) -> int:
         return self.columns(self.max_model_len)
+
+    @property
+    def span_pages(self) -> int:
+        """Rows are sorted within spans of this many logical pages."""
+        return max(MIN_SPAN_ROWS // self.page_size, MIN_SPAN_PAGES)
 
     @property
     def table_width(self) -> int:

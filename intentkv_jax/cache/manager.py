@@ -15,6 +15,7 @@ from intentkv_jax.cache.prefix import PrefixCache, ReclaimOrder, Snapshot
 from intentkv_jax.cache.reuse import MIN_SHARED_TOKENS, PrefixHit
 from intentkv_jax.cache.sequence import SPARE_COLUMNS, Boundary, Sequence
 from intentkv_jax.cache.slot_map import Pages, SlotMap
+from intentkv_jax.cache.sorting import Sorting, sort_spans
 from intentkv_jax.cache.updates import CacheUpdates, ColumnCopy, Growth, Install, StateCopy
 from intentkv_jax.policies.selection import select
 from intentkv_jax.policies.statistics import StatisticState, Value
@@ -136,12 +137,24 @@ class KVCacheManager:
             self._share(allocation)
         return None
 
-    def prune(self, prune: Prune, scores: Float[np.ndarray, " n"]) -> int:
-        """Evict down to the budget, and pass the prune point. Returns how many pages went."""
-        allocation, slots, history = prune.allocation, prune.slots, prune.boundary.history
-        if count := history.to_drop(scores, self._limits.heads):
+    def prune(self, prune: Prune, scores: Float[np.ndarray, " n"], sorting: Sorting | None) -> int | None:
+        """Evict down to the budget, and pass the prune point. Returns how many pages went.
+
+        None means that the pool has no room for the sorted pages, and that the sequence must be preempted.
+        """
+        allocation, slots, limits = prune.allocation, prune.slots, self._limits
+        count = prune.boundary.history.to_drop(scores, limits.heads)
+        self._advance(allocation, prune.value, evicts=count > 0)
+        if count and sorting:
+            self._exchange(allocation, slots)
+            dropped = select(scores, slots.logical, count)
+            if not (done := sort_spans(slots, sorting, dropped, limits.span_pages, self._allocator, self._prefixes)):
+                return None
+            allocation.slots, move = done
+            self._updates.copies.append(move)
+        elif count:
             self._exchange(allocation, slots.evict(select(scores, slots.logical, count)))
-        self._advance(allocation, prune.value, evicted=count > 0)
+        self._share(allocation, allocation.position in allocation.stops)
         return count
 
     def free(self, allocation: Allocation, keep: bool) -> None:
@@ -167,17 +180,16 @@ class KVCacheManager:
             value = statistic.update(value, known.sums[-1][1], boundary.turn)
         if max(history.end - history.start - history.least, 0) * self._limits.heads > slots.evicted:
             return Prune(allocation, slots.fold(history.start, history.end), boundary, value)
-        self._advance(allocation, value, evicted=False)
+        self._advance(allocation, value, evicts=False)
+        self._share(allocation, allocation.position in allocation.stops)
         return None
 
-    def _advance(self, allocation: Allocation, value: Value | None, evicted: bool) -> None:
+    def _advance(self, allocation: Allocation, value: Value | None, evicts: bool) -> None:
         allocation.passed += 1
         allocation.statistic_state = StatisticState(value, allocation.sequence.observed_from(allocation.passed))
-        at_stop = allocation.position in allocation.stops
-        if evicted or (at_stop and allocation.sequence.is_hybrid):
+        if evicts or (allocation.position in allocation.stops and allocation.sequence.is_hybrid):
             for snapshot, order in reuse.superseded(self._prefixes, allocation):
                 self._prefixes.touch(snapshot, order)
-        self._share(allocation, at_stop)
 
     def _share(self, allocation: Allocation, at_stop: bool = False) -> None:
         """Snapshot a sequence that goes on. It writes only past the snapshot's end, so both can hold the last page."""

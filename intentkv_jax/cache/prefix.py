@@ -132,7 +132,7 @@ class PrefixCache:
         self._by_order[snapshot.order][snapshot] = None
         snapshot.last_used = self.clock
         self._host_bytes += snapshot.host_bytes
-        self._drop_until(lambda: self._host_bytes <= HOST_BYTES, lambda _: False)
+        self.reclaim_until(lambda: self._host_bytes <= HOST_BYTES)
 
     def touch(self, snapshot: Snapshot, order: ReclaimOrder | None = None) -> None:
         """Mark a snapshot as just used, and perhaps change how soon it goes."""
@@ -143,9 +143,9 @@ class PrefixCache:
 
     def reclaim(self, columns: int, spare: Callable[[Snapshot], bool] = lambda _: False) -> bool:
         """Drop snapshots until `columns` pages a head are free. Returns whether they are."""
-        return self._drop_until(lambda: self._allocator.free_columns >= columns, spare)
+        return self.reclaim_until(lambda: self._allocator.free_columns >= columns, spare)
 
-    def _drop_until(self, done: Callable[[], bool], spare: Callable[[Snapshot], bool]) -> bool:
+    def reclaim_until(self, done: Callable[[], bool], spare: Callable[[Snapshot], bool] = lambda _: False) -> bool:
         while not done():
             victims = (snapshot for group in self._by_order for snapshot in group if not spare(snapshot))
             if (victim := next(victims, None)) is None:

@@ -23,7 +23,7 @@ class SlotMap:
 
     Heads are numbered through all layers. A *column* is one logical page, with a physical page for every head.
     The map is the `lead` columns, which are never evicted; then history, which is evicted head by head; then the
-    `tail` columns. History is stored as flat arrays, in order of head and then position.
+    `tail` columns. History is stored as flat arrays, in order of head and then logical page.
     """
 
     lead: tuple[Pages, ...]
@@ -32,6 +32,8 @@ class SlotMap:
     physical: Pages
     tail_start: int
     tail: tuple[Pages, ...]
+    sorted_end: int = 0
+    """History before this logical page lies in sorted spans, whose pages hold the span's rows from best to worst."""
 
     @classmethod
     def empty(cls, heads: int) -> Self:
@@ -67,7 +69,8 @@ class SlotMap:
         return np.pad(history, (len(self.lead), len(self.tail)), constant_values=len(self.counts))
 
     def extend(self, columns: tuple[Pages, ...]) -> Self:
-        return type(self)(self.lead, self.counts, self.logical, self.physical, self.tail_start, self.tail + columns)
+        history = self.counts, self.logical, self.physical
+        return type(self)(self.lead, *history, self.tail_start, self.tail + columns, self.sorted_end)
 
     def cut(self, columns: int) -> Self:
         """The first `columns` logical pages. The cut must lie in the tail."""
@@ -90,7 +93,14 @@ class SlotMap:
 
         logical = interleave(self.logical, np.tile(np.arange(first, end, dtype=np.int32), heads))
         physical = interleave(self.physical, np.concatenate(self.tail[slice(*taken)]).reshape(-1, heads).T.reshape(-1))
-        return type(self)(self.lead + self.tail[: taken[0]], counts, logical, physical, end, self.tail[taken[1] :])
+        lead, tail = self.lead + self.tail[: taken[0]], self.tail[taken[1] :]
+        return type(self)(lead, counts, logical, physical, end, tail, self.sorted_end)
+
+    def counts_between(self, edges: Int[np.ndarray, " edges"]) -> Int[np.ndarray, "heads edges-1"]:
+        """Each head's entries of history from each of these logical pages to the next."""
+        first = np.arange(len(self.counts), dtype=np.int32) * (self.tail_start + 1)
+        keys = np.repeat(first, self.counts) + self.logical
+        return np.diff(np.searchsorted(keys, first[:, None] + np.minimum(edges, self.tail_start, dtype=np.int32)))
 
     def evict(self, dropped: Bool[np.ndarray, " n"]) -> Self:
         """Equation 7: redirect the flagged entries of history to the sentinel. No other entry changes."""

@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from jaxtyping import Int, UInt
+
 from intentkv_jax.cache.slot_map import Pages, SlotMap
 
 
@@ -17,6 +20,17 @@ class StateCopy(NamedTuple):
     target: Pages
     row: int | None
     """The row of the device's tables that runs on the copy. None for a snapshot's."""
+
+
+class RowMove(NamedTuple):
+    """Rewrites spans with their rows in another order. A target is one of its own span's sources, or a fresh page."""
+
+    sources: Int[np.ndarray, "spans pages"]
+    """A span that has lost pages ends in sentinels."""
+    logical: Int[np.ndarray, "spans pages"]
+    targets: Int[np.ndarray, "spans pages"]
+    """The sentinel stands for a page that is not kept."""
+    order: UInt[np.ndarray, "spans rows"]
 
 
 class Install(NamedTuple):
@@ -37,6 +51,6 @@ class Growth(NamedTuple):
 class CacheUpdates:
     """They apply in the order given here, because a page may be freed and handed out again between two steps."""
 
-    copies: list[ColumnCopy | StateCopy] = field(default_factory=list)
+    copies: list[ColumnCopy | StateCopy | RowMove] = field(default_factory=list)
     installs: list[Install] = field(default_factory=list)
     growth: list[Growth] = field(default_factory=list)

@@ -91,7 +91,7 @@ class Observer:
         self._state = np.tile(
             np.arange(last_row, limits.pool_pages // limits.shards, dtype=np.int32) + 1, limits.shards
         )
-        cache = PagedCache.shapes(limits, split, decoder.dtype, annotated=False).zeros(split)
+        cache = PagedCache.shapes(limits, split, decoder.dtype).zeros(split)
         self._cache = cache._replace(table=jax.device_put(np.tile(table, limits.shards), split.sharding(PARTS)))
 
         jit: Any = partial(split.jit_each, compiler_options=compiler_options(backend))

@@ -1,4 +1,4 @@
-"""Runs the scheduler's steps on the device. No method waits for the device."""
+"""Runs the scheduler's steps on the device. A step does not wait for the device."""
 
 import operator
 from collections.abc import Callable
@@ -11,20 +11,23 @@ from jaxtyping import Int
 from intentkv_jax.cache import CacheUpdates, Limits
 from intentkv_jax.cache.limits import fit
 from intentkv_jax.cache.slot_map import Pages, SlotMap, ranks
-from intentkv_jax.cache.updates import ColumnCopy
+from intentkv_jax.cache.updates import ColumnCopy, RowMove
 from intentkv_jax.device import paged_cache
 from intentkv_jax.device.batch import SAMPLED, Batch, Entry
 from intentkv_jax.device.forward import Outputs, forward_program
-from intentkv_jax.device.paged_cache import PagedCache, table_entries
+from intentkv_jax.device.paged_cache import PagedCache, order_dtype, table_entries
 from intentkv_jax.device.programs import Programs
 from intentkv_jax.model import Decoder
 from intentkv_jax.model.mesh import NOWHERE, PARTS, WHOLE
 from intentkv_jax.policies import Policy
+from intentkv_jax.policies.base import sorts
 from intentkv_jax.scheduling import Chunk, SchedulerOutput
 from pallas_kernels import SENTINEL, Backend
 
 GROWTH_COLUMNS = 32
 INSTALL_COLUMNS = 512
+MOVED_SPANS = 2
+"""For each head, in one launch."""
 
 
 def _columns(first: Int[np.ndarray, " heads"], count: int) -> Int[np.ndarray, " n"]:
@@ -36,7 +39,8 @@ class ModelRunner:
     def __init__(self, decoder: Decoder, policy: Policy, limits: Limits, backend: Backend, programs: Programs) -> None:
         self._decoder, self._limits, self._programs = decoder, limits, programs
         split = decoder.split
-        self.cache, self.params = PagedCache.shapes(limits, split, decoder.dtype, policy.annotates), policy.params
+        self.cache = PagedCache.shapes(limits, split, decoder.dtype, policy.annotates, sorts(policy, limits.page_size))
+        self.params = policy.params
         shard, rank = np.divmod(split.by_head(np.arange(limits.heads, dtype=np.int32)), limits.own_heads)
         self._first_offsets = shard * table_entries(limits) + rank * limits.table_width
         self._evicted = np.zeros((limits.max_sequences, limits.heads), np.int32)
@@ -62,6 +66,14 @@ class ModelRunner:
             function = partial(paged_cache.copy_state, backend=backend)
             program = split.jit_each(function, (PARTS, PARTS, PARTS, WHOLE), PARTS, donate_argnums=0)
             programs.define("copy state", program, self.cache, self._no_state, self._no_state, np.int32(0))
+        if self.cache.positions is not None:
+            spans = np.zeros((3, MOVED_SPANS * limits.heads, limits.span_pages), np.int32)
+            order = np.zeros((spans.shape[1], limits.span_pages * limits.page_size), order_dtype(limits))
+            function = partial(paged_cache.move_rows, backend=backend)
+            program = split.jit_each(function, (PARTS, WHOLE, WHOLE), PARTS, donate_argnums=0)
+            programs.define("move", program, self.cache, spans, order)
+            pages = np.zeros(INSTALL_COLUMNS * limits.heads, np.int32)
+            programs.define("positions", split.jit(operator.getitem, (PARTS, WHOLE)), self.cache.positions, pages)
 
     def allocate(self) -> None:
         split = self._decoder.split
@@ -79,10 +91,31 @@ class ModelRunner:
             total.copy_to_host_async()
         return outputs
 
+    def holders(self, slots: SlotMap) -> Int[np.ndarray, " positions"]:
+        """How many heads hold each row. This waits for the device."""
+        size, batch = self._limits.page_size, INSTALL_COLUMNS * self._limits.heads
+        holders = np.repeat(slots.holders(), size)
+        holders[len(slots.lead) * size : slots.sorted_end * size] = 0
+        moved = slots.physical[slots.logical < slots.sorted_end]
+        for start in range(0, len(moved), batch):
+            pages = moved[start : start + batch]
+            positions = np.asarray(self._programs["positions"](self.cache.positions, np.resize(pages, batch)))
+            holders += np.bincount(positions[: len(pages)].reshape(-1), minlength=len(holders))
+        return holders
+
+    def _move(self, move: RowMove) -> None:
+        batch = MOVED_SPANS * self._limits.heads
+        padding = (0, -len(move.order) % batch), (0, 0)
+        spans, order = np.pad(move[:3], ((0, 0), *padding)), np.pad(move.order, padding)
+        for at in range(0, len(order), batch):
+            self.cache = self._programs["move"](self.cache, spans[:, at : at + batch], order[at : at + batch])
+
     def _apply(self, updates: CacheUpdates) -> None:
         for copy in updates.copies:
             if isinstance(copy, ColumnCopy):
                 self.cache = self._programs["copy"](self.cache, *copy)
+            elif isinstance(copy, RowMove):
+                self._move(copy)
             else:
                 source = self._no_state if copy.source is None else copy.source
                 owner = np.int32(NOWHERE if copy.row is None else copy.row)

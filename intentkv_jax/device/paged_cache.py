@@ -5,14 +5,15 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt
 
 from intentkv_jax.cache.limits import Limits
 from intentkv_jax.model import TensorSplit
-from intentkv_jax.model.mesh import PARTS, own_index
+from intentkv_jax.model.mesh import NOWHERE, PARTS, own_index
 from intentkv_jax.model.parts import GatedDeltaNet
-from pallas_kernels import Backend, Pool, gather_pages
+from pallas_kernels import SENTINEL, Backend, Pool, gather_pages
 from pallas_kernels.delta_rule import convolution_pages, state_pages
 
 
@@ -24,6 +25,11 @@ def table_entries(limits: Limits) -> int:
 
 def pool_shape(pages: int, page_size: int, split: TensorSplit, dtype: DTypeLike) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((pages, 2, page_size, split.config.head_dim), dtype)
+
+
+def order_dtype(limits: Limits) -> np.dtype:
+    """For an index into a span's rows."""
+    return np.min_scalar_type(limits.span_pages * limits.page_size - 1)
 
 
 class StateLayout(NamedTuple):
@@ -61,9 +67,13 @@ class PagedCache(NamedTuple):
     """What the policy noted of each row when it was written."""
     states: Int[Array, "sequences state_pages"] | None = None
     """The pages of each sequence's recurrent state."""
+    positions: Int[Array, "pool_pages page_size"] | None = None
+    """Where each row of a sorted page lies in its session."""
 
     @classmethod
-    def shapes(cls, limits: Limits, split: TensorSplit, dtype: DTypeLike, annotated: bool) -> "PagedCache":
+    def shapes(
+        cls, limits: Limits, split: TensorSplit, dtype: DTypeLike, annotated: bool = False, sorts: bool = False
+    ) -> "PagedCache":
         pages, state = limits.pool_pages + limits.shards, limits.state_columns * limits.own_heads
         return cls._make(
             (
@@ -71,6 +81,7 @@ class PagedCache(NamedTuple):
                 jax.ShapeDtypeStruct((limits.shards * table_entries(limits),), jnp.int32),
                 jax.ShapeDtypeStruct((pages, limits.page_size), jnp.float32) if annotated else None,
                 jax.ShapeDtypeStruct((limits.shards * limits.max_sequences, state), jnp.int32) if state else None,
+                jax.ShapeDtypeStruct((pages, limits.page_size), jnp.int32) if sorts else None,
             )
         )
 
@@ -103,6 +114,28 @@ def copy_column(
         residuals = jax.lax.optimization_barrier(cache.residuals[source])
         cache = cache._replace(residuals=cache.residuals.at[target].set(residuals))
     return cache._replace(pool=_copy(cache.pool, source, target, backend))
+
+
+def move_rows(
+    cache: PagedCache, spans: Int[Array, "3 spans pages"], order: UInt[Array, "spans rows"], backend: Backend
+) -> PagedCache:
+    """`spans` are a `RowMove`'s sources, logical pages and targets. Padding is all sentinels."""
+    (sources, logical, targets), size = spans, cache.pool.shape[2]
+    sources = own_index(sources, cache.pool)
+    sources = jnp.where(sources == NOWHERE, SENTINEL, sources)
+    targets = jnp.where(targets == SENTINEL, NOWHERE, own_index(targets, cache.pool))
+    span = jnp.arange(len(order))[:, None, None]
+    page, row = jnp.divmod(order.astype(jnp.int32).reshape(*sources.shape, size), size)
+    moved = {
+        "pool": gather_pages(cache.pool, sources, backend)[span, page, :, row].swapaxes(2, 3),
+        "positions": logical[span, page] * size + row,
+    }
+    if cache.residuals is not None:
+        moved["residuals"] = cache.residuals[sources[span, page], row]
+    moved = jax.lax.optimization_barrier(moved)
+    return cache._replace(
+        **{name: getattr(cache, name).at[targets].set(rows, mode="drop") for name, rows in moved.items()}
+    )
 
 
 def copy_state(

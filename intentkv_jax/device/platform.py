@@ -87,7 +87,7 @@ def choose_backend(kernels: str, config: ModelConfig, dtype: DTypeLike, page_siz
     return verify(backend, kernel_checks(config, dtype, page_size, devices))
 
 
-def describe(backend: Backend, config: ModelConfig, devices: int, pool: Pool) -> dict[str, str]:
+def describe(backend: Backend, config: ModelConfig, devices: int, pool: Pool | jax.ShapeDtypeStruct) -> dict[str, str]:
     """The path of each of this model's operations, in words."""
     paths = backend.describe(pool)
     if net := config.delta_net:

@@ -92,8 +92,8 @@ def choose_limits(
         room = free // limits.page_bytes
         automatic = (1 << (free // 4).bit_length() - 1) // limits.page_bytes
     else:
-        # A policy may note a float32 beside each row. The workspace can only shrink with the pool.
-        notes = stored_bytes((8, limits.page_size), jnp.dtype("float32"), backend) // 8
+        # Each row may have a residual and a position beside it. The workspace can only shrink with the pool.
+        notes = 2 * stored_bytes((8, limits.page_size), jnp.dtype("float32"), backend) // 8
         cost = stored_bytes(page.shape, page.dtype, backend) + notes
         trial = build(with_pool(max(free // POOL_STEP_BYTES * POOL_STEP_BYTES // cost, least)))
         free = max(free - workspace_bytes(trial, backend), 0)

@@ -14,6 +14,7 @@ from intentkv_jax.cache import KVCacheManager, Prune, Sequence
 from intentkv_jax.device.executor import Executor
 from intentkv_jax.device.forward import Outputs
 from intentkv_jax.device.sampler import SamplerOutput, SamplingMetadata
+from intentkv_jax.device.scorer import Scored
 from intentkv_jax.engine.generation import Generation
 from intentkv_jax.scheduling import Chunk, Scheduler
 
@@ -39,7 +40,7 @@ class EngineCore:
         self.scheduler = Scheduler(self.manager, limits, stats)
         self.generations: dict[Sequence, Generation] = {}
         self._in_flight: _InFlight | None = None
-        self._scoring: list[tuple[Prune, Callable[[], np.ndarray]]] = []
+        self._scoring: list[tuple[Prune, Callable[[], Scored]]] = []
         stats.pool_pages = stats.free_pages = limits.pool_pages
 
     @property
@@ -110,7 +111,9 @@ class EngineCore:
         for prune, scores in scored:
             if prune.allocation.active:
                 try:
-                    self.stats.evicted_pages += self.manager.prune(prune, scores())
+                    if (evicted := self.manager.prune(prune, *scores())) is None:
+                        self.scheduler.preempt(prune.allocation.sequence)
+                    self.stats.evicted_pages += evicted or 0
                 except RequestError as error:
                     self._fail(self.generations[prune.allocation.sequence], error)
 
@@ -119,7 +122,7 @@ class EngineCore:
         for chunk in flight.chunks:
             generation, end = self.generations.get(chunk.allocation.sequence), at + chunk.end - chunk.start
             if generation and generation.probe:
-                generation.probe.read(chunk, np.asarray(flight.outputs.hidden)[at:end])
+                generation.probe.read(chunk, np.asarray(flight.outputs.hidden)[at:end], self.runner.holders)
             at = end
 
     def _record_tokens(self, sequences: list[Sequence], output: SamplerOutput) -> None:

@@ -1,5 +1,6 @@
 """A look inside a prompt's pass, for evaluation and study."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -15,15 +16,17 @@ from intentkv_jax.scheduling import Chunk
 class Probe:
     hidden: Float[np.ndarray, "tokens hidden"]
     """The final hidden states, from the position asked for to the prompt's end. `Engine.logits` takes them."""
+    row_holders: Int[np.ndarray, " prompt"]
+    """How many heads hold each token's row at the prompt's end."""
     holders: Int[np.ndarray, " logical_pages"]
-    """How many heads hold each logical page at the prompt's end."""
+    """The same for each page's worth of tokens: the most for any one of them."""
     pages_per_head: Int[np.ndarray, " heads"]
     usage: Usage
 
-
-def live_rows(holders: Int[np.ndarray, " logical_pages"], length: int, page_size: int, heads: int) -> float:
-    """The mean over heads, for a prompt of `length` tokens. The last page may be part full."""
-    return float(np.repeat(holders, page_size)[:length].sum()) / heads
+    @property
+    def live_rows(self) -> float:
+        """The mean over heads."""
+        return float(self.row_holders.sum()) / len(self.pages_per_head)
 
 
 @dataclass(eq=False)
@@ -32,13 +35,20 @@ class ProbeRecorder:
 
     start: int
     hidden: np.ndarray
+    holders: np.ndarray = field(init=False)
     slots: SlotMap = field(init=False)
 
-    def read(self, chunk: Chunk, states: Float[np.ndarray, "chunk hidden"]) -> None:
+    def read(
+        self, chunk: Chunk, states: Float[np.ndarray, "chunk hidden"], count_holders: Callable[[SlotMap], np.ndarray]
+    ) -> None:
         if (first := max(chunk.start, self.start)) < chunk.end:
             self.hidden[first - self.start : chunk.end - self.start] = states[first - chunk.start :]
         if chunk.samples:
-            self.slots = chunk.allocation.slots
+            self.slots, self.holders = chunk.allocation.slots, count_holders(chunk.allocation.slots)
+
+    def _probe(self, usage: Usage) -> Probe:
+        by_page = self.holders.reshape(self.slots.columns, -1).max(axis=1)
+        return Probe(self.hidden, self.holders[: usage.prompt_tokens], by_page, self.slots.lengths(), usage)
 
     def follow(self, reply: Future[Reply]) -> Future[Probe]:
         probe: Future[Probe] = Future()
@@ -48,9 +58,7 @@ class ProbeRecorder:
                 if error := reply.exception():
                     probe.set_exception(error)
                 else:
-                    probe.set_result(
-                        Probe(self.hidden, self.slots.holders(), self.slots.lengths(), reply.result().usage)
-                    )
+                    probe.set_result(self._probe(reply.result().usage))
 
         probe.add_done_callback(lambda _: reply.cancel())
         reply.add_done_callback(finish)

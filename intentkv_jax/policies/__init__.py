@@ -7,9 +7,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from intentkv_jax.policies.base import Candidates, Policy, Scores
+    from intentkv_jax.policies.base import Candidates, Policy, RowPolicy, RowScores, Scores
 
-__all__ = ["Candidates", "Policy", "Scores"]
+__all__ = ["Candidates", "Policy", "RowPolicy", "RowScores", "Scores"]
 
 
 def __getattr__(name: str) -> Any:

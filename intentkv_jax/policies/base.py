@@ -1,5 +1,6 @@
 """What a policy is, and what it is given."""
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from intentkv_jax.policies.statistics import Statistic
 from pallas_kernels import SENTINEL, Backend, Pool, gather_pages, rule_scores
 
 type Scores = Float[Array, "blocks pages"]
+type RowScores = Float[Array, "blocks pages page_size"]
 
 
 class PrunePoint(NamedTuple):
@@ -29,6 +31,8 @@ class PrunePoint(NamedTuple):
     task_end: Int[Array, ""]
     budget: Int[Array, ""]
     """In pages a head. For an automatic budget, the least that it can be."""
+    sorted_end: Int[Array, ""]
+    """The rows of history before this have been sorted."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Candidates:
 
     pool: Pool
     pool_residuals: Float[Array, "pool_pages page_size"] | None
+    pool_positions: Int[Array, "pool_pages page_size"] | None
     pages: Int[Array, "blocks pages"]
     """Physical pages. Padding is the sentinel, and its scores are ignored."""
     logical: Int[Array, "blocks pages"]
@@ -74,6 +79,14 @@ class Candidates:
     def residuals(self) -> Float[Array, "blocks pages page_size"]:
         """What `Policy.annotate` gave for each row."""
         return self.split.on_each(operator.getitem, PARTS, PARTS)(self.pool_residuals, self._own_pages)
+
+    def positions(self) -> Int[Array, "blocks pages page_size"]:
+        """Each row's place in the session. A sorted page holds rows from all over its span."""
+        written = self.logical[..., None] * self.page_size + jnp.arange(self.page_size)[None, None]
+        if self.pool_positions is None:
+            return written
+        moved = self.split.on_each(operator.getitem, PARTS, PARTS)(self.pool_positions, self._own_pages)
+        return jnp.where(written < self.place.sorted_end, moved, written)
 
     def sum_heads(self, rows: Float[Array, "blocks pages *row"]) -> Float[Array, "max_columns *row"]:
         """Values by candidate, summed over the heads into values by logical page."""
@@ -149,3 +162,24 @@ class Policy(ABC):
 
         All heads compete for one budget. A score that is the same in every head gives one kept set.
         """
+
+
+@dataclass(frozen=True)
+class RowPolicy(Policy):
+    """It scores rows, and the engine sorts them into pages of like worth before it evicts."""
+
+    @abstractmethod
+    def score_rows(self, candidates: Candidates) -> RowScores:
+        """The logarithm of each row's worth. It runs under `jax.jit`."""
+
+    def score(self, candidates: Candidates) -> Scores:
+        return page_scores(self.score_rows(candidates))
+
+
+def page_scores(rows: RowScores) -> Scores:
+    """The logarithm of the mean worth of a page's rows."""
+    return jax.nn.logsumexp(rows, axis=2) - math.log(rows.shape[2])
+
+
+def sorts(policy: Policy, page_size: int) -> bool:
+    return isinstance(policy, RowPolicy) and page_size > 1

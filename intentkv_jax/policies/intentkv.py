@@ -7,17 +7,19 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from intentkv_jax.policies.base import Candidates, Policy, Scores
+from intentkv_jax.policies.base import Candidates, RowPolicy, RowScores
 from intentkv_jax.policies.networks import intentkv as network
 from intentkv_jax.policies.retention_head import RetentionHead
 from intentkv_jax.policies.statistics import QueryMemory
 
-MIN_ATTENTION = 0.05
-"""An automatic budget keeps the pages that are predicted to get this much attention."""
+MIN_ATTENTION = 0.012
+"""An automatic budget keeps the pages whose rows are predicted to get this much attention, on average."""
+MAX_GUARD_ROWS = 32
+"""The newest rows, and the task's first, are kept whatever the head says: this many, or a sixteenth of the budget."""
 
 
 @dataclass(frozen=True)
-class IntentKV(Policy):
+class IntentKV(RowPolicy):
     name = "intentkv"
     annotates = True
     calibrated = True
@@ -41,21 +43,21 @@ class IntentKV(Policy):
     def annotate(self, params: Any, summaries: Float[Array, "tokens layers _"]) -> Float[Array, "tokens heads"]:
         return network.residual(params, summaries)
 
-    def score(self, candidates: Candidates) -> Scores:
-        c, place, size = candidates, candidates.place, candidates.page_size
-        age = place.input_start - (c.logical[..., None] * size + jnp.arange(size)[None, None])
-        terms = network.terms(c.params, c.head[:, None, None], c.rule(), age)
+    def score_rows(self, candidates: Candidates) -> RowScores:
+        c, place, positions = candidates, candidates.place, candidates.positions()
+        terms = network.terms(c.params, c.head[:, None, None], c.rule(), place.input_start - positions)
         terms["residual"] = c.residuals()
-        rows = sum((term for part, term in terms.items() if part not in self.off), jnp.zeros(age.shape))
-        scores = rows.max(axis=2) - math.log(MIN_ATTENTION)
+        scores = sum((term for part, term in terms.items() if part not in self.off), jnp.zeros(positions.shape))
+        scores -= math.log(MIN_ATTENTION)
         if "per-head" in self.off:
             scores = jnp.log(c.sum_heads(jnp.exp(scores)) / c.heads)[c.logical]
 
-        quarter, task = place.budget // 4, place.task_start // size
+        guard = jnp.minimum(place.budget // 16 * c.page_size, MAX_GUARD_ROWS)
         protected = {
-            "newest": c.logical >= c.history_end - quarter,
-            "task": (c.logical >= task) & (c.logical < task + quarter) & (c.logical * size < place.task_end),
+            "newest": positions >= c.history_end * c.page_size - guard,
+            "task": (positions >= place.task_start)
+            & (positions < jnp.minimum(place.task_start + guard, place.task_end)),
         }
-        for part, pages in protected.items():
-            scores = scores if part in self.off else jnp.where(pages, jnp.inf, scores)
+        for part, rows in protected.items():
+            scores = scores if part in self.off else jnp.where(rows, jnp.inf, scores)
         return scores

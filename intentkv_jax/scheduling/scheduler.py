@@ -44,6 +44,13 @@ class Scheduler:
         self._continuing.pop(sequence, None)
         self._new.pop(sequence, None)
 
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a running sequence's pages. It is the next to be admitted, and is computed again."""
+        self._manager.free(self.running.pop(sequence), keep=False)
+        self._continuing[sequence] = PrefixHit()
+        self._continuing.move_to_end(sequence, last=False)
+        self._stats.preemptions += 1
+
     def plan(self) -> SchedulerOutput:
         """The next step. The one before it may still be under way, but no earlier one."""
         preemptions = self._stats.preemptions
@@ -80,11 +87,8 @@ class Scheduler:
     def _schedule(self, chunks: list[Chunk], one: Allocation, end: int, observed_from: int) -> None:
         """Add a chunk to the step. Finding pages for it preempts the youngest sequences, perhaps this one."""
         while not self._manager.grow(one, end, self._continuing.values()):
-            sequence, victim = self.running.popitem()
-            self._manager.free(victim, keep=False)
-            self._continuing[sequence] = PrefixHit()
-            self._continuing.move_to_end(sequence, last=False)
-            self._stats.preemptions += 1
+            victim = next(reversed(self.running.values()))
+            self.preempt(victim.sequence)
             if victim is one:
                 return
         chunks.append(Chunk(one, one.position, end, observed_from, end >= one.sequence.length))

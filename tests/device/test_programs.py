@@ -95,4 +95,4 @@ def test_the_step_lowers_at_a_real_shape(backend, shape, devices):
     platform, call = {"gpu": ("cuda", "mosaic_gpu"), "tpu": ("tpu", "tpu_custom_call")}[backend.platform]
     for key in programs:
         text = programs.trace(key).lower(lowering_platforms=(platform,)).as_text()
-        assert (call in text) == (key == "copy" or key[0] in ("forward", "score")), key
+        assert (call in text) == (key in ("copy", "move") or key[0] in ("forward", "score")), key

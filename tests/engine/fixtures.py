@@ -1,13 +1,14 @@
 import uuid
 from functools import cache
 
+import numpy as np
 import pytest
 
 from intentkv_jax import Engine
 from intentkv_jax.cache.manager import KVCacheManager
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.registry import POLICIES
-from tests.engine.support import SMALL, Seeded, dense, head_of
+from tests.engine.support import SMALL, Seeded, dense, head_of, heads_of
 from tests.families import write_family
 from tests.tiny import write_tiny_model
 
@@ -65,12 +66,27 @@ def salt():
 
 @pytest.fixture
 def pruned(monkeypatch):
-    """Collects the dense slot map after each eviction, by the position of its prune point."""
-    maps, prune = {}, KVCacheManager.prune
+    """Collects the dense slot map after each eviction, by the position of its prune point.
 
-    def watch(self, request, scores):
-        count = prune(self, request, scores)
-        maps[request.allocation.position] = dense(request.allocation.slots)
+    For a policy that sorts, it collects which rows each head holds instead, by following the moves on the host.
+    """
+    maps, moved, prune = {}, {}, KVCacheManager.prune
+
+    def watch(self, request, scores, sorting):
+        count, slots, size = prune(self, request, scores, sorting), request.allocation.slots, self._limits.page_size
+        if count and sorting:
+            move = self._updates.copies[-1]
+            written = (move.logical[..., None] * size + np.arange(size)).reshape(len(move.order), -1)
+            rows = np.take_along_axis(written, move.order.astype(int), axis=1).reshape(-1, size)
+            moved.update({(id(self), page): own for page, own in zip(move.targets.flat, rows, strict=True)})
+        held = dense(slots)
+        if slots.sorted_end:
+            held = np.repeat(held != 0, size, axis=1)
+            held[:, len(slots.lead) * size : slots.sorted_end * size] = False
+            for head, logical, page in zip(heads_of(slots), slots.logical, slots.physical, strict=True):
+                if logical < slots.sorted_end:
+                    held[head, moved[id(self), page]] = True
+        maps[request.allocation.position] = held
         return count
 
     monkeypatch.setattr(KVCacheManager, "prune", watch)

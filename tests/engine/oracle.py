@@ -5,10 +5,15 @@ import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 
+def rows_held(held, position, page_size=16):
+    """[heads, position], from a map of rows or of pages."""
+    return np.repeat(held != 0, page_size if held.shape[1] < position else 1, axis=1)[:, :position]
+
+
 def masked_pass(folder, tokens, maps=None, page_size=16, states=None):
     """Log-probabilities at each position, and the post-RoPE queries and keys as [layers, heads, tokens, dim].
 
-    `maps` gives, from each prune point on, which pages of each KV head are not the sentinel.
+    `maps` gives, from each prune point on, which pages or rows each KV head holds.
     """
     queries, keys = [], []
 
@@ -18,8 +23,8 @@ def masked_pass(folder, tokens, maps=None, page_size=16, states=None):
         kv_heads, count = k.shape[1], len(tokens)
         seen = torch.ones(kv_heads, count, count, dtype=torch.bool).tril()
         for position, pages in (maps or {}).items():
-            rows = np.repeat(pages.reshape(-1, kv_heads, pages.shape[1])[len(keys) - 1] != 0, page_size, axis=1)
-            seen[:, position:, :position] &= torch.tensor(rows[:, None, :position])
+            rows = rows_held(pages, position, page_size).reshape(-1, kv_heads, 1, position)[len(keys) - 1]
+            seen[:, position:, :position] &= torch.tensor(rows)
         k, v, seen = (x.repeat_interleave(q.shape[1] // kv_heads, dim=0) for x in (k[0], v[0], seen))
         weights = (q[0] @ k.mT * scaling).masked_fill(~seen, -torch.inf).softmax(-1)
         return (weights @ v).transpose(0, 1)[None], None
@@ -48,7 +53,7 @@ def attention(queries, keys, maps=None, page_size=16):
     logits = queries.reshape(layers * kv_heads, -1, count, dim) @ keys.reshape(-1, 1, count, dim).mT / np.sqrt(dim)
     seen = np.tile(np.tri(count, dtype=bool), (layers * kv_heads, 1, 1, 1))
     for position, pages in (maps or {}).items():
-        seen[:, :, position:, :position] &= np.repeat(pages != 0, page_size, axis=1)[:, None, None, :position]
+        seen[:, :, position:, :position] &= rows_held(pages, position, page_size)[:, None, None]
     weights = np.where(seen, np.exp(logits.astype(float)), 0)
     return weights / weights.sum(axis=-1, keepdims=True)
 

@@ -69,10 +69,10 @@ def test_survivors_keep_their_slots_and_bytes(start, monkeypatch):
     engine, seen, prune = start(policy=Seeded()), [], KVCacheManager.prune
     runner = inside(engine, lambda core: core.runner)
 
-    def watch(self, request, scores):
+    def watch(self, request, *scored):
         full = request.allocation.position // 16
         seen.append((dense(request.allocation.slots)[:, :full], np.array(runner.cache.pool)))
-        return prune(self, request, scores)
+        return prune(self, request, *scored)
 
     monkeypatch.setattr(KVCacheManager, "prune", watch)
     engine.generate(session(7), max_tokens=2)

@@ -15,7 +15,7 @@ from intentkv_jax.policies import Policy, intentkv, selection
 from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
-from tests.engine.oracle import attention, layer_inputs, masked_pass
+from tests.engine.oracle import attention, layer_inputs, masked_pass, rows_held
 from tests.engine.support import head_of, heads_of, session
 
 BUDGET, HEADS = 128, 4
@@ -27,9 +27,9 @@ class Run:
     def __init__(self, tiny, engine, pruned, monkeypatch, messages=None):
         self.scores, prune = {}, KVCacheManager.prune
 
-        def watch(sessions, request, scores):
+        def watch(sessions, request, scores, sorting):
             self.scores[request.allocation.position] = heads_of(request.slots), request.slots.logical, scores
-            return prune(sessions, request, scores)
+            return prune(sessions, request, scores, sorting)
 
         monkeypatch.setattr(KVCacheManager, "prune", watch)
         self.tokens = engine.encode(messages or session(7))
@@ -105,25 +105,41 @@ def test_paper_starts_as_the_rule_with_the_papers_size(start, tiny, pruned):
     assert sum(leaf.size for leaf in jax.tree.leaves(wide)) == 214_274
 
 
-def test_intentkv_adds_its_terms_and_protects_the_newest_rows_and_the_task(start, tiny, pruned, monkeypatch):
-    head, messages = head_of(tiny, "intentkv", noise=0.5), session(7)
+def test_intentkv_scores_rows_sorts_them_into_pages_and_guards_the_newest_and_the_task(
+    start, tiny, pruned, monkeypatch
+):
+    head, messages, budget = head_of(tiny, "intentkv", noise=0.5), session(10), 256
     for message in messages[5::2]:
         message["content"] = f"<tool_response>\n{message['content']}\n</tool_response>"
-    run = Run(tiny, start(policy=IntentKV(head), budget=BUDGET), pruned, monkeypatch, messages)
+    run = Run(tiny, start(policy=IntentKV(head), budget=budget), pruned, monkeypatch, messages)
     p, x = jax.device_get(head.params), layer_inputs(tiny, run.tokens, pruned)
     trunk = np.asarray(jax.nn.gelu(x.reshape(len(x), -1) @ p["trunk"] / 128**0.5 + p["trunk_bias"]))
     residual = np.einsum("rlh,lhk->rlk", x, p["linear"]).reshape(len(x), -1) / 8 + trunk @ p["readout"] / 8 + p["bias"]
-    task = list(run.inputs.values())[1] // 16
-    for end, (heads, pages, got) in run.scores.items():
-        for h in range(HEADS):
-            mine, input_start = pages[heads == h], run.inputs[end]
-            rows = rows_of(mine)
+    task, first = list(run.inputs.values())[1], -(-run.system_end // 16) * 16
+
+    # Each head's pages, as lists of positions. This follows the definition, and takes no page from the engine.
+    pages, folded, sorted_end = [[] for _ in range(HEADS)], first, first
+    for end, (heads, _, got) in run.scores.items():
+        history_end, scores = run.inputs[end] // 16 * 16, []
+        spans = range(sorted_end, history_end - 127, 128)
+        for h, own in enumerate(pages):
+            rows = np.concatenate([*own, np.arange(folded, history_end)])
             score = residual[rows, h] + p["rule"][h] * np.log1p(1000 * run.rule(run.memory(end), h, rows))
-            score += p["age"][h] * np.log((input_start - rows) / 512) - np.log(intentkv.MIN_ATTENTION)
-            protected = (mine >= input_start // 16 - 2) | (mine == task) | (mine == task + 1)
-            assert protected.sum() == 4
-            want = np.where(protected, np.inf, score.reshape(-1, 16).max(axis=1))
-            np.testing.assert_allclose(got[heads == h], want, atol=2e-3)
+            score += p["age"][h] * np.log((run.inputs[end] - rows) / 512) - np.log(intentkv.MIN_ATTENTION)
+            score[(rows >= history_end - 16) | ((rows >= task) & (rows < task + 16))] = np.inf
+            for span in spans:
+                at = np.flatnonzero((rows >= span) & (rows < span + 128))
+                best_first = at[np.argsort(-score[at], kind="stable")]
+                rows[at], score[at] = rows[best_first], score[best_first]
+            pages[h] = rows.reshape(-1, 16)
+            scores.append(np.log(np.exp(score).reshape(-1, 16).mean(axis=1)))
+            np.testing.assert_allclose(got[heads == h], scores[h], atol=2e-3)
+        least = np.sort(np.concatenate(scores))[-budget // 16 * HEADS]
+        pages = [list(own[score >= least]) for own, score in zip(pages, scores, strict=True)]
+        folded, sorted_end = history_end, sorted_end + 128 * len(spans)
+        for own, held in zip(pages, rows_held(pruned[end], end), strict=True):
+            np.testing.assert_array_equal(np.sort(own, axis=None), first + np.flatnonzero(held[first:history_end]))
+    assert sorted_end >= first + 4 * 128
 
 
 def test_an_automatic_budget_keeps_what_scores_as_needed(start, tiny, pruned, monkeypatch):
@@ -134,7 +150,8 @@ def test_an_automatic_budget_keeps_what_scores_as_needed(start, tiny, pruned, mo
         head = RetentionHead("intentkv", "tiny", "", trained | {"bias": trained["bias"] + shift})
         run = Run(tiny, start(policy=IntentKV(head), budget="auto"), pruned, monkeypatch)
         end, (*_, scores) = max(run.scores.items())
-        return np.count_nonzero(pruned[end][:, -(-run.system_end // 16) : run.inputs[end] // 16]), scores
+        history = slice(-(-run.system_end // 16) * 16, run.inputs[end] // 16 * 16)
+        return np.count_nonzero(rows_held(pruned[end], end)[:, history]) // 16, scores
 
     (least, _), (most, scores) = kept(-30.0), kept(30.0)
     between, scores = kept(30.0 - float(np.sort(scores)[-8 * HEADS]))

@@ -6,7 +6,8 @@ import pytest
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.api.stats import Stats
 from intentkv_jax.cache import KVCacheManager, Limits, Sequence, prefix
-from intentkv_jax.cache.updates import ColumnCopy
+from intentkv_jax.cache.sorting import Sorting
+from intentkv_jax.cache.updates import ColumnCopy, RowMove
 from intentkv_jax.chat.turns import Markers, find_layout
 from intentkv_jax.policies.statistics import QueryMemory
 from intentkv_jax.scheduling.scheduler import MAX_IDLE_ADMISSION_STEPS, Scheduler
@@ -41,7 +42,7 @@ class Simulation:
         self.scheduler = Scheduler(self.manager, self.limits, self.stats)
         self.pool = np.zeros((columns * HEADS + devices, page_size), int)
         self.table = np.zeros((sequences, HEADS, self.limits.table_width), int)
-        self.favour = 0.3
+        self.positions, self.favour, self.sorts, self.refused_sorts = np.zeros_like(self.pool), 0.3, False, 0
         self.live, self.finished, self.chunks, self.prunes = [], [], [], []
 
     def ask(self, history, length, max_tokens, budget=16):
@@ -71,6 +72,9 @@ class Simulation:
         step = self.scheduler.plan()
         assert sum(chunk.end - chunk.start for chunk in step.chunks) <= 32
         for copy in step.updates.copies:
+            if isinstance(copy, RowMove):
+                self.move(copy)
+                continue
             self.pool[copy.target] = 0 if copy.source is None else self.pool[copy.source]
             if not isinstance(copy, ColumnCopy):
                 self.states[copy.row] = copy.target
@@ -97,18 +101,43 @@ class Simulation:
             logical = np.flatnonzero(pages)
             listed = self.table[allocation.row, head, : len(logical)]
             position = logical[:, None] * size + np.arange(size)
+            moved = (logical >= len(allocation.slots.lead)) & (logical < allocation.slots.sorted_end)
+            position[moved] = self.positions[listed[moved]]
+            assert len(np.unique(position)) == position.size
             rows = self.pool[listed]
             new = (position >= chunk.start) & (position < chunk.end)
             rows[new] = want[chunk.start :]
             self.pool[listed] = rows
             np.testing.assert_array_equal(rows[position < chunk.end], want[position[position < chunk.end]])
 
+    def shuffle(self, prune):
+        slots, history, size, span = prune.slots, prune.boundary.history, self.limits.page_size, self.limits.span_pages
+        starts, heads = range(max(slots.sorted_end, history.start), history.end - span + 1, span), heads_of(slots)
+        spans = [
+            np.flatnonzero((heads == h) & ((slots.logical - at) // span == 0)) for h in range(HEADS) for at in starts
+        ]
+        if not (spans := [entries for entries in spans if len(entries)]):
+            return None
+        order = [[*self.rng.permutation(len(one) * size), *range(len(one) * size, span * size)] for one in spans]
+        return Sorting(starts[-1] + span, *np.array([(one[0], len(one)) for one in spans]).T, np.uint8(order))
+
+    def move(self, move):
+        """A span at a time, as if each were a launch of its own."""
+        size = self.limits.page_size
+        for sources, logical, targets, order in zip(*move, strict=True):
+            written = (logical[:, None] * size + np.arange(size)).reshape(-1)
+            for array, rows in ((self.pool, self.pool[sources].reshape(-1)), (self.positions, written)):
+                array[targets[targets != 0]] = rows[order].reshape(-1, size)[targets != 0]
+
     def record(self):
         prunes, self.prunes = self.prunes, []
         for prune in prunes:
             if prune.allocation.active:
                 heads = heads_of(prune.slots)
-                self.manager.prune(prune, self.rng.random(len(heads)) + self.favour * (heads == 0))
+                scores = self.rng.random(len(heads)) + self.favour * (heads == 0)
+                if self.manager.prune(prune, scores, self.shuffle(prune) if self.sorts else None) is None:
+                    self.scheduler.preempt(prune.allocation.sequence)
+                    self.refused_sorts += 1
         for allocation, _, end, input_start, samples in self.chunks:
             sequence = allocation.sequence
             if samples and sequence in self.live:
@@ -138,7 +167,7 @@ def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(s
     page_size = (4, 16, 1, 8)[seed % 4]
     state = 64 // page_size * (seed >= 4)
     simulation = Simulation(720 // page_size + 4 * state, page_size, seed, 4, (1, 2, 4)[seed % 3], state)
-    rng = simulation.rng
+    rng, simulation.sorts = simulation.rng, seed % 2 == 1 or seed == 4
     for _ in range(2000):
         if len(simulation.live) < 6 and rng.random() < 0.2:
             parents = [*simulation.finished[-8:], *simulation.live]
@@ -173,6 +202,17 @@ def test_whatever_is_accepted_finishes_even_if_one_device_gets_the_whole_budget(
     assert simulation.manager._allocator.free_columns <= 1 < simulation.manager.free_pages / 4
     with pytest.raises(RequestError, match="at its peak"):
         simulation.ask(history, 70, 1)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_sorting_needs_no_spare_pages_but_those_that_a_running_fork_shares(devices):
+    simulation = Simulation(170, devices=devices)
+    simulation.sorts, history = True, simulation.ask(SYSTEM, 560, 1, budget=500)
+    simulation.drain()
+    forks = [simulation.ask(history.tokens, 4, 20, budget=500) for _ in range(2)]
+    simulation.drain()
+    assert all(fork.length == fork.max_length for fork in forks)
+    assert simulation.refused_sorts == simulation.stats.preemptions > 0
 
 
 def run_agents(simulation, agents, turns):

@@ -12,14 +12,14 @@ import numpy as np
 from jaxtyping import Int
 
 from intentkv_jax.chat import Chat
-from intentkv_jax.engine.probe import live_rows
 from intentkv_jax.model.parts import Attention
 from train.traces import Rendered
 
 if TYPE_CHECKING:
     from intentkv_jax.engine import Engine
 
-type Holders = Int[np.ndarray, " pages"]
+type Holders = Int[np.ndarray, " _"]
+"""How many heads hold each token."""
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,16 @@ class Setup:
 def probe_turns(engine: "Engine", session: Rendered) -> Iterator[Holders]:
     """What is held as each reply begins. One at a time, so that each turn resumes from the one before."""
     for start, _ in session.replies:
-        yield engine.probe(session.tokens[:start]).result().holders
+        yield engine.probe(session.tokens[:start]).result().row_holders
 
 
 def build_page(setup: Setup, chat: Chat, session: Rendered, holders: Iterable[Holders]) -> str:
-    def live(held: Holders, length: int) -> float:
-        return round(live_rows(held, length, setup.page_size, setup.heads), 1)
+    def by_page(held: Holders) -> list[float]:
+        starts = np.arange(0, len(held), setup.page_size)
+        return np.round(np.add.reduceat(held, starts) / np.diff(starts, append=len(held)), 2).tolist()
 
     turns = [
-        {"start": start, "end": end, "live": live(held, start), "holders": held.tolist()}
+        {"start": start, "end": end, "live": round(float(held.sum()) / setup.heads, 1), "holders": by_page(held)}
         for (start, end), held in zip(session.replies, holders, strict=True)
     ]
     data = vars(setup) | {"id": session.id, "turns": turns, "pieces": _pieces(chat, session, setup.page_size)}

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from intentkv_jax.engine import Engine
-from intentkv_jax.engine.probe import live_rows
 from train.evaluation.arguments import find_arguments
 from train.evaluation.errors import EvaluationError
 from train.evaluation.replay import replay
@@ -61,6 +60,6 @@ def measure(
         total.peak_kv_bytes = max(total.peak_kv_bytes, int(probe.usage.peak_kv_bytes))
         total.cached_tokens += int(probe.usage.cached_tokens)
         total.prompt_tokens += start
-        total.live_rows += live_rows(probe.holders, end, engine.limits.page_size, engine.limits.heads)
+        total.live_rows += probe.live_rows
         on_turn()
     return sums, states

@@ -52,7 +52,7 @@ def inspect(traces, output, *flags):
 def made_up_page(chat, messages, *, heads=4, page_size=16):
     """Page `n` is held by `n` heads, modulo one more than there are."""
     rendered = render(chat, Session(MARKUP, [], messages), 2**20)
-    holders = [np.arange(-(-start // page_size)) % (heads + 1) for start, _ in rendered.replies]
+    holders = [np.arange(start) // page_size % (heads + 1) for start, _ in rendered.replies]
     return build_page(Setup(MARKUP, "made-up", 64, heads, page_size, 4, (1, 3)), chat, rendered, holders)
 
 
