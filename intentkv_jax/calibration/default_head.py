@@ -7,7 +7,7 @@ from pathlib import Path
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.api.request import Request
-from intentkv_jax.calibration.study_sessions import study_messages
+from intentkv_jax.calibration.varied_sessions import study_messages
 from intentkv_jax.chat import FIXED_DATE, Chat
 from intentkv_jax.chat.turns import Tokens, find_layout
 from intentkv_jax.model import Decoder
@@ -21,7 +21,7 @@ logger = logging.getLogger("intentkv")
 
 POLICY = "intentkv"
 SHIPPED = Path(__file__).parent / "shipped"
-RECIPE_VERSION = 1
+RECIPE_VERSION = 2
 """Raise this when the fit or the generated sessions change, so that cached heads are fitted again."""
 SESSIONS, MAX_TOKENS = 12, 2048
 

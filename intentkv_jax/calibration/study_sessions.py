@@ -125,8 +125,3 @@ def _tool(name: str, description: str, argument: str) -> dict[str, Any]:
         "type": "function",
         "function": {"name": name, "description": description, "parameters": parameters},
     }
-
-
-def study_messages(seed: int) -> list[Message]:
-    """A session to learn about a model from. Without the tools' schemas, its tokens go to history."""
-    return generate_session(seed, questions=12, records=4 + seed % 5, events=2 + seed % 6).messages
