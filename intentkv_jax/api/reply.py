@@ -36,6 +36,12 @@ class Usage:
     """The most bytes of pages that the request held at once, shared pages included."""
     full_kv_bytes: int
     """What it would have held with no eviction."""
+    history_rows: int = 0
+    """The rows that could be evicted at the prompt's last prune point."""
+    kept_rows: int = 0
+    """How many of those the reply saw, as a mean over KV heads, rounded down."""
+    budget_exceeded: bool = False
+    """At some turn of the session, the budget evicted rows that the retention head expected to be needed."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Literal
 
 from intentkv_jax.api.errors import RequestError
 from intentkv_jax.api.settings import Budget
@@ -75,15 +75,15 @@ class Request:
     """Report each token's log-probability, with this many of the likeliest alternatives."""
 
     cache_salt: str | None = None
-    kv_budget: Budget | None = None
-    """The history budget for this request, in place of the engine's."""
+    kv_budget: Budget | Literal["full"] | None = None
+    """The history budget for this request, in place of the engine's. `full` evicts nothing."""
 
     def __post_init__(self) -> None:
         if sum(prompt is not None for prompt in (self.messages, self.token_ids, self.text)) != 1:
             raise RequestError("A request needs exactly one of messages, token_ids and text.")
         for name, (kind, low, high) in _RANGES.items():
             value = getattr(self, name)
-            if value is None or (name, value) == ("kv_budget", "auto"):
+            if value is None or (name == "kv_budget" and value in ("auto", "full")):
                 continue
             if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:
                 noun = "an integer" if kind is Integral else "a number"

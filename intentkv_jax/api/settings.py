@@ -15,7 +15,7 @@ PAGE_SIZES = (1, 2, 4, 8, 16, 32, 64)
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     policy: str = "intentkv"
-    """A name in `policies.registry`, which checks it, `head` and `ablate`."""
+    """A name in `policies.registry`, or `package.module:Class`. The registry checks it, `head` and `ablate`."""
     budget: Budget = 8192
     """History rows kept at a prune point, as a mean over KV heads. `auto` keeps what the session needs."""
     head: str | None = None

@@ -8,12 +8,15 @@ class Stats:
     """Totals since the engine started, except where a field says otherwise."""
 
     requests: int = 0
-    """Finished requests. The next five fields total their `Usage`."""
+    """Finished requests. The next eight fields total their `Usage`."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     peak_kv_bytes: int = 0
     full_kv_bytes: int = 0
+    history_rows: int = 0
+    kept_rows: int = 0
+    budget_exceeded: int = 0
 
     steps: int = 0
     computed_tokens: int = 0

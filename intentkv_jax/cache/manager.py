@@ -116,6 +116,7 @@ class KVCacheManager:
         if not allocation.installed:
             self._updates.installs.append(Install(allocation.row, slots))
             allocation.installed = True
+            allocation.sequence.evicted_pages, allocation.sequence.lost_wanted = slots.evicted, slots.lost_wanted
         if columns:
             pages = self._allocator.allocate(columns)
             self._updates.growth.append(Growth(allocation.row, slots, pages))
@@ -145,6 +146,8 @@ class KVCacheManager:
         allocation, slots, limits = prune.allocation, prune.slots, self._limits
         count = prune.boundary.history.to_drop(scores, limits.heads)
         self._advance(allocation, prune.value, evicts=count > 0)
+        if count > np.count_nonzero(scores <= 0):
+            slots = replace(slots, lost_wanted=True)
         if count and sorting:
             self._exchange(allocation, slots)
             dropped = select(scores, slots.logical, count)

@@ -48,7 +48,8 @@ class Sequence:
     ) -> None:
         self.prompt_length = self.length = len(prompt)
         self.cached_tokens: int | None = None
-        self.peak_pages = 0
+        self.peak_pages = self.evicted_pages = 0
+        self.lost_wanted = False
         self.statistic = statistic
         self.is_hybrid = limits.state_columns > 0
         self.fixed_columns = limits.columns(layout.system_end)

@@ -34,6 +34,8 @@ class SlotMap:
     tail: tuple[Pages, ...]
     sorted_end: int = 0
     """History before this logical page lies in sorted spans, whose pages hold the span's rows from best to worst."""
+    lost_wanted: bool = False
+    """Some page with a positive score has been evicted."""
 
     @classmethod
     def empty(cls, heads: int) -> Self:
@@ -70,7 +72,7 @@ class SlotMap:
 
     def extend(self, columns: tuple[Pages, ...]) -> Self:
         history = self.counts, self.logical, self.physical
-        return type(self)(self.lead, *history, self.tail_start, self.tail + columns, self.sorted_end)
+        return type(self)(self.lead, *history, self.tail_start, self.tail + columns, self.sorted_end, self.lost_wanted)
 
     def cut(self, columns: int) -> Self:
         """The first `columns` logical pages. The cut must lie in the tail."""
@@ -94,7 +96,7 @@ class SlotMap:
         logical = interleave(self.logical, np.tile(np.arange(first, end, dtype=np.int32), heads))
         physical = interleave(self.physical, np.concatenate(self.tail[slice(*taken)]).reshape(-1, heads).T.reshape(-1))
         lead, tail = self.lead + self.tail[: taken[0]], self.tail[taken[1] :]
-        return type(self)(lead, counts, logical, physical, end, tail, self.sorted_end)
+        return type(self)(lead, counts, logical, physical, end, tail, self.sorted_end, self.lost_wanted)
 
     def counts_between(self, edges: Int[np.ndarray, " edges"]) -> Int[np.ndarray, "heads edges-1"]:
         """Each head's entries of history from each of these logical pages to the next."""

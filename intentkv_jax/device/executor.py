@@ -18,7 +18,7 @@ class Executor:
         self, decoder: Decoder, known: int, policy: Policy, limits: Limits, backend: Backend, stats: Stats
     ) -> None:
         """The tokenizer knows the ids below `known`."""
-        self.limits, split = limits, decoder.split
+        self.limits, self.policy, split = limits, policy, decoder.split
         self.programs = programs = Programs(stats, backend, None if split.mesh else decoder.embedding.sharding)
         self.runner = ModelRunner(decoder, policy, limits, backend, programs)
         self.sampler = Sampler(decoder, known, limits, programs)

@@ -34,7 +34,7 @@ class EngineCore:
 
     def __init__(self, executor: Executor, stats: Stats) -> None:
         self._limits = limits = executor.limits
-        self.stats, self.programs = stats, executor.programs
+        self.stats, self.programs, self._calibrated = stats, executor.programs, executor.policy.calibrated
         self.runner, self._sampler, self._scorer = executor.runner, executor.sampler, executor.scorer
         self.manager = KVCacheManager(limits)
         self.scheduler = Scheduler(self.manager, limits, stats)
@@ -150,12 +150,17 @@ class EngineCore:
         sequence, limits, stats = generation.sequence, self._limits, self.stats
         allocation = self.scheduler.running.get(sequence)
         full_columns = limits.columns(allocation.position if allocation else sequence.length) + limits.state_columns
+        history = sequence.boundaries[-1].history
+        history_rows = max(history.end - history.start, 0) * limits.page_size
         usage = Usage(
             prompt_tokens=sequence.prompt_length,
             completion_tokens=sequence.length - sequence.prompt_length,
             cached_tokens=sequence.cached_tokens or 0,
             peak_kv_bytes=sequence.peak_pages * limits.page_bytes,
             full_kv_bytes=full_columns * limits.heads * limits.page_bytes,
+            history_rows=history_rows,
+            kept_rows=(history_rows * limits.heads - sequence.evicted_pages * limits.page_size) // limits.heads,
+            budget_exceeded=self._calibrated and sequence.lost_wanted,
         )
         stats.requests += 1
         for name, value in vars(usage).items():

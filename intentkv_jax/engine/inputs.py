@@ -55,7 +55,10 @@ class InputProcessor:
     ) -> Generation:
         """Refuses a request that can never run. The generation keeps `owner` alive."""
         chat, policy, limits = self._chat, self._policy, self._limits
-        if problem := policy.budget_problem(request.kv_budget):
+        budget = request.kv_budget or self._budget
+        if budget == "full" or not policy.evicts:
+            budget = limits.max_model_len
+        if problem := policy.budget_problem(budget):
             raise RequestError(problem, param="kv_budget")
         prompt = self.encode(request, limits.max_model_len)
         eos_ids = self._eos_ids | chat.end_ids(request)
@@ -64,7 +67,7 @@ class InputProcessor:
             prompt,
             find_layout(prompt, chat.markers),
             root=chain(*(part.encode(errors="surrogatepass") for part in (self._model, repr(policy), *salt))),
-            budget=(request.kv_budget or self._budget) if policy.evicts else limits.max_model_len,
+            budget=budget,
             statistic=policy.statistic,
             max_tokens=request.max_tokens,
             limits=limits,

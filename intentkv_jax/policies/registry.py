@@ -33,9 +33,11 @@ LEARNED = tuple(name for name, entry in POLICIES.items() if entry.parts)
 
 def check_policy(settings: Settings) -> None:
     name = settings.policy
-    if not isinstance(name, str) or name not in POLICIES:
-        raise SettingsError(f"policy must be one of {', '.join(POLICIES)}, not {name!r}.")
-    entry = POLICIES[name]
+    if isinstance(name, str) and ":" in name:
+        _outside(name)
+    elif not isinstance(name, str) or name not in POLICIES:
+        raise SettingsError(f"policy must be one of {', '.join(POLICIES)}, or package.module:Class, not {name!r}.")
+    entry = POLICIES.get(name, Entry(name))
     if settings.head is not None and name not in LEARNED:
         raise SettingsError(f"The policy {name} has no head.")
     if settings.head is None and name in LEARNED and not entry.has_default_head:
@@ -47,5 +49,21 @@ def check_policy(settings: Settings) -> None:
 
 
 def create_policy(settings: Settings, head: "RetentionHead | None") -> "Policy":
+    if settings.policy not in POLICIES:
+        return _outside(settings.policy)
     policy = resolve_name(f"{__package__}.{POLICIES[settings.policy].where}")
     return policy() if head is None else policy(head, settings.ablated)
+
+
+def _outside(name: str) -> "Policy":
+    """A user's own policy, or its class."""
+    from intentkv_jax.policies.base import Policy
+
+    try:
+        found = resolve_name(name)
+        policy = found() if isinstance(found, type) and issubclass(found, Policy) else found
+    except Exception as error:  # Importing runs the user's code.
+        raise SettingsError(f"The policy {name} cannot be loaded: {type(error).__name__}: {error}") from error
+    if not (isinstance(policy, Policy) and hasattr(policy, "name")):
+        raise SettingsError(f"{name} must be an intentkv_jax.policies.Policy, or a subclass, with a name.")
+    return policy

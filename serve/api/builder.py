@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from intentkv_jax.api.reply import Logprob, Reply
+from intentkv_jax.api.reply import Logprob, Reply, Usage
 from serve.api.parser import CHAT, RESPONSES, Call
 
 type TokenBytes = Callable[[int], bytes]
@@ -72,6 +72,15 @@ def completion_usage(call: Call, replies: Sequence[Reply]) -> dict[str, Any]:
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in prompts)},
+        "history": _history(prompts),
+    }
+
+
+def _history(prompts: Sequence[Usage]) -> dict[str, Any]:
+    return {
+        "rows": sum(usage.history_rows for usage in prompts),
+        "kept_rows": sum(usage.kept_rows for usage in prompts),
+        "budget_exceeded": any(usage.budget_exceeded for usage in prompts),
     }
 
 
@@ -189,6 +198,7 @@ def _response(call: Call, reply: Reply, token_bytes: TokenBytes, stamp: Stamp) -
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": _reasoning_tokens(reply, token_bytes)},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "history": _history([usage]),
         },
     }
 

@@ -55,6 +55,8 @@ def summarize(report: dict[str, Any]) -> str:
             "prefix hit": f"{engine['prefix_hit']:.1%} of prompt tokens",
             "mean peak KV": _against_full(engine["mean_peak_kv_bytes"], engine["mean_full_kv_bytes"]),
             "KV read": _against_full(stats["kv_bytes_read"], stats["full_kv_bytes_read"]),
+            "history": f"{stats['kept_rows']:,} of {stats['history_rows']:,} rows kept; "
+            f"{stats['budget_exceeded']:,} of {stats['requests']:,} replies needed more than their budget",
             "pages": f"{stats['evicted_pages']:,} evicted; {stats['preemptions']:,} preemptions",
             "kernels": ", ".join(f"{name}: {path}" for name, path in engine["kernels"].items()),
         }

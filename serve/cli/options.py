@@ -29,7 +29,7 @@ def parse_budget(text: str) -> Budget:
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", required=True, help=MODEL_HELP)
-    add("--policy", choices=POLICIES, help="what to evict (default: %(default)s)")
+    add("--policy", help=f"what to evict: {', '.join(POLICIES)}, or package.module:Class (default: %(default)s)")
     add("--budget", type=parse_budget, metavar="ROWS", help="history kept per KV head, or auto (default: %(default)s)")
     add("--head", metavar="FOLDER", help="a trained head (default: the model's own)")
     add("--ablate", metavar="PARTS", help="parts of the policy to switch off, separated by commas")

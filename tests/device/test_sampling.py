@@ -144,7 +144,7 @@ def test_any_listed_end_token_stops_and_stays_out_of_the_text(start, engine, tmp
     at = next(index for index in range(2, len(tokens)) if tokens[index] not in tokens[:index])
     folder = write_tiny_model(tmp_path)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [258, tokens[at]]}))
-    reply = start(folder).generate(session(1), max_tokens=12)
+    reply = start(folder).generate(session(1), max_tokens=12, temperature=0)
     assert (reply.token_ids, reply.finish_reason) == (tokens[: at + 1], "stop")
     assert reply.content == engine.generate(session(1), max_tokens=at).content
 

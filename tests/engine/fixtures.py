@@ -6,6 +6,7 @@ import pytest
 
 from intentkv_jax import Engine
 from intentkv_jax.cache.manager import KVCacheManager
+from intentkv_jax.cache.updates import RowMove
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.registry import POLICIES
 from tests.engine.support import SMALL, Seeded, dense, head_of, heads_of
@@ -75,7 +76,7 @@ def pruned(monkeypatch):
     def watch(self, request, scores, sorting):
         count, slots, size = prune(self, request, scores, sorting), request.allocation.slots, self._limits.page_size
         if count and sorting:
-            move = self._updates.copies[-1]
+            move = next(copy for copy in reversed(self._updates.copies) if isinstance(copy, RowMove))
             written = (move.logical[..., None] * size + np.arange(size)).reshape(len(move.order), -1)
             rows = np.take_along_axis(written, move.order.astype(int), axis=1).reshape(-1, size)
             moved.update({(id(self), page): own for page, own in zip(move.targets.flat, rows, strict=True)})

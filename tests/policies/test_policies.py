@@ -16,7 +16,7 @@ from intentkv_jax.policies.intentkv import IntentKV
 from intentkv_jax.policies.paper import Paper
 from intentkv_jax.policies.retention_head import RetentionHead, initial_params
 from tests.engine.oracle import attention, layer_inputs, masked_pass, rows_held
-from tests.engine.support import head_of, heads_of, session
+from tests.engine.support import Seeded, assert_same_reply, head_of, heads_of, session
 
 BUDGET, HEADS = 128, 4
 
@@ -206,3 +206,29 @@ def test_a_score_of_nan_fails_only_its_request(start):
     assert short.result().token_ids
     usage = start(policy=Faulty("NaN padding")).generate(session(6), max_tokens=1).usage
     assert usage.peak_kv_bytes < usage.full_kv_bytes
+
+
+def test_a_policy_of_your_own_can_be_named(start):
+    named, given = start(policy="tests.engine.support:Seeded"), start(policy=Seeded())
+    assert_same_reply(*(engine.generate(session(6), max_tokens=2, logprobs=0, seed=0) for engine in (named, given)))
+    for name, cause in [("absent:Policy", "No module"), ("json:loads", "must be"), (f"{__name__}:Faulty", "'fault'")]:
+        with pytest.raises(SettingsError, match=cause):
+            start(policy=name)
+
+
+def test_a_reply_says_what_it_forgot(start, tiny):
+    def usage(engine, budget):
+        found = engine.generate(messages, max_tokens=1, kv_budget=budget).usage
+        return found.history_rows, found.kept_rows, found.budget_exceeded
+
+    messages, params = session(7), head_of(tiny, "intentkv").params
+    wants_all, wants_none = (
+        start(policy=IntentKV(RetentionHead("intentkv", "", "", params | {"bias": params["bias"] + shift})))
+        for shift in (9, -9)
+    )
+    starts = np.flatnonzero(wants_all.encode(messages) == wants_all.encode("<|im_start|>")[0])
+    rows = (starts[-2] // 16 + -starts[1] // 16) * 16
+    assert usage(wants_all, 64) == usage(wants_all, 64) == (rows, 64, True)
+    assert usage(wants_all, "full") == usage(wants_all, "auto") == (rows, rows, False)
+    assert usage(wants_none, 64) == (rows, 64, False)
+    assert (wants_all.stats().kept_rows, wants_all.stats().budget_exceeded) == (2 * 64 + 2 * rows, 2)
