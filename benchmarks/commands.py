@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from intentkv_jax.calibration.study_sessions import generate_session
 from intentkv_jax.policies.registry import POLICIES
 from serve.cli.demo import MODEL
+from train.traces.generated import generate_session
 
 
 def timed(*words: object) -> dict:

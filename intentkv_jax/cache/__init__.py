@@ -9,6 +9,7 @@ from intentkv_jax.cache.limits import Limits
 from intentkv_jax.cache.manager import KVCacheManager, Prune
 from intentkv_jax.cache.reuse import PrefixHit
 from intentkv_jax.cache.sequence import Sequence
+from intentkv_jax.cache.sorting import Sorting
 from intentkv_jax.cache.updates import CacheUpdates
 
-__all__ = ["Allocation", "CacheUpdates", "KVCacheManager", "Limits", "PrefixHit", "Prune", "Sequence"]
+__all__ = ["Allocation", "CacheUpdates", "KVCacheManager", "Limits", "PrefixHit", "Prune", "Sequence", "Sorting"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from intentkv_jax.cache.prefix import PrefixCache, ReclaimOrder, Snapshot
 from intentkv_jax.cache.reuse import MIN_SHARED_TOKENS, PrefixHit
 from intentkv_jax.cache.sequence import SPARE_COLUMNS, Boundary, Sequence
 from intentkv_jax.cache.slot_map import Pages, SlotMap
-from intentkv_jax.cache.sorting import Sorting, sort_spans
+from intentkv_jax.cache.sorting import Sorting, columns_to_unshare, sort_spans
 from intentkv_jax.cache.updates import CacheUpdates, ColumnCopy, Growth, Install, StateCopy
 from intentkv_jax.policies.selection import select
 from intentkv_jax.policies.statistics import StatisticState, Value
@@ -71,6 +72,10 @@ class KVCacheManager:
         columns = SPARE_COLUMNS + 2 * state + sequence.columns_to_come(hit.passed, hit.position)
         for one in self._allocations.values():
             columns += one.sequence.columns_to_come(one.passed, one.position) + state * bool(one.stops)
+        holders = [(one.sequence, one.passed, one.slots) for one in self._allocations.values()]
+        holders += [(sequence, hit.passed, hit.snapshot.slots)] if hit.snapshot else []
+        maps = [slots for _, _, slots in holders]
+        columns += sum(columns_to_unshare(*holder, maps, self._limits.span_pages) for holder in holders)
         if self._allocator.free_columns >= columns:
             return True
         in_demand, clock = self._in_demand(wanted), self._prefixes.clock
@@ -106,12 +111,11 @@ class KVCacheManager:
 
     def grow(self, allocation: Allocation, end: int, wanted: Iterable[PrefixHit]) -> bool:
         """Give it pages up to `end`, dropping snapshots if need be. Returns whether there were enough."""
-        limits, slots, prefixes = self._limits, allocation.slots, self._prefixes
+        limits, slots = self._limits, allocation.slots
         columns = limits.columns(end) - slots.columns
         if allocation.installed and not columns:
             return True
-        short = self._allocator.free_columns < columns
-        if short and not (prefixes.reclaim(columns, self._in_demand(wanted)) or prefixes.reclaim(columns)):
+        if not self._reclaim(lambda: self._allocator.free_columns >= columns, wanted):
             return False
         if not allocation.installed:
             self._updates.installs.append(Install(allocation.row, slots))
@@ -138,7 +142,9 @@ class KVCacheManager:
             self._share(allocation)
         return None
 
-    def prune(self, prune: Prune, scores: Float[np.ndarray, " n"], sorting: Sorting | None) -> int | None:
+    def prune(
+        self, prune: Prune, scores: Float[np.ndarray, " n"], sorting: Sorting | None, wanted: Iterable[PrefixHit]
+    ) -> int | None:
         """Evict down to the budget, and pass the prune point. Returns how many pages went.
 
         None means that the pool has no room for the sorted pages, and that the sequence must be preempted.
@@ -150,8 +156,8 @@ class KVCacheManager:
             slots = replace(slots, lost_wanted=True)
         if count and sorting:
             self._exchange(allocation, slots)
-            dropped = select(scores, slots.logical, count)
-            if not (done := sort_spans(slots, sorting, dropped, limits.span_pages, self._allocator, self._prefixes)):
+            dropped, reclaim = select(scores, slots.logical, count), partial(self._reclaim, wanted=wanted)
+            if not (done := sort_spans(slots, sorting, dropped, limits.span_pages, self._allocator, reclaim)):
                 return None
             allocation.slots, move = done
             self._updates.copies.append(move)
@@ -226,6 +232,11 @@ class KVCacheManager:
         known = replace(known, sums=known.sums[-1:]) if allocation.slots.evicted else known
         is_system = allocation.passed > 0 and not boundary.turn and not tail
         return Snapshot(boundary.key, tail, allocation.slots, known, state, is_system)
+
+    def _reclaim(self, done: Callable[[], bool], wanted: Iterable[PrefixHit]) -> bool:
+        """Drop snapshots until `done`, and those in demand last."""
+        prefixes = self._prefixes
+        return done() or prefixes.reclaim_until(done, self._in_demand(wanted)) or prefixes.reclaim_until(done)
 
     def _in_demand(self, wanted: Iterable[PrefixHit]) -> Callable[[Snapshot], bool]:
         """Tells the snapshots that a waiting session needs, or whose system span is in use anyway."""

@@ -43,6 +43,7 @@ class Sequence:
         root: bytes,
         budget: Budget,
         statistic: Statistic | None,
+        sorts: bool,
         max_tokens: int | None,
         limits: Limits,
     ) -> None:
@@ -50,7 +51,7 @@ class Sequence:
         self.cached_tokens: int | None = None
         self.peak_pages = self.evicted_pages = 0
         self.lost_wanted = False
-        self.statistic = statistic
+        self.statistic, self.sorts = statistic, sorts
         self.is_hybrid = limits.state_columns > 0
         self.fixed_columns = limits.columns(layout.system_end)
         """The leading pages, which touch the system span and so are never evicted."""

@@ -65,6 +65,10 @@ class SlotMap:
     def pages(self) -> Pages:
         return np.concatenate(self.arrays)
 
+    def column(self, logical: int) -> Pages | None:
+        """None unless it lies in the tail."""
+        return self.tail[logical - self.tail_start] if self.tail_start <= logical < self.columns else None
+
     def holders(self) -> Int[np.ndarray, " columns"]:
         """How many heads hold each logical page."""
         history = np.bincount(self.logical, minlength=self.tail_start)[len(self.lead) :]

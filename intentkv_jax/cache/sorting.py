@@ -4,6 +4,7 @@ Keys are stored rotated, so the order of a head's old rows does not matter to at
 first eviction after all of it has become history. Spans follow from the tokens alone.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxtyping import Bool, Int, UInt
 
 from intentkv_jax.cache.allocator import PageAllocator
-from intentkv_jax.cache.prefix import PrefixCache
+from intentkv_jax.cache.sequence import Sequence
 from intentkv_jax.cache.slot_map import SlotMap
 from intentkv_jax.cache.updates import RowMove
 from pallas_kernels.pages import SENTINEL
@@ -29,13 +30,24 @@ class Sorting(NamedTuple):
     """The rows of a span's live pages, best first."""
 
 
+def columns_to_unshare(sequence: Sequence, passed: int, slots: SlotMap, running: list[SlotMap], span_pages: int) -> int:
+    """The most fresh pages a head that its next sort can need, since the others in `running` hold its unsorted ones."""
+    history = sequence.boundaries[-1].history
+    if not sequence.sorts or passed + 1 == len(sequence.boundaries) or history.end - history.start <= history.least:
+        return 0
+    first = max(slots.tail_start, history.start)
+    if (column := slots.column(first)) is None or sum(other.column(first) is column for other in running) < 2:
+        return 0
+    return min(slots.columns - first + span_pages, history.most)
+
+
 def sort_spans(
     slots: SlotMap,
     sorting: Sorting,
     dropped: Bool[np.ndarray, " n"],
     span_pages: int,
     allocator: PageAllocator,
-    prefixes: PrefixCache,
+    reclaim_until: Callable[[Callable[[], bool]], bool],
 ) -> tuple[SlotMap, RowMove] | None:
     """The map after sorting and evicting, or None if the pool has no room. The caller's hold passes to that map.
 
@@ -48,7 +60,7 @@ def sort_spans(
     wanted = kept.any(axis=1)
     written = entries[kept]
     pages = slots.physical.take(written)
-    if not prefixes.reclaim_until(lambda: allocator.can_unshare(pages)):
+    if not reclaim_until(lambda: allocator.can_unshare(pages)):
         return None
     physical = slots.physical.copy()
     physical[written], fresh = allocator.unshare(pages)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from intentkv_jax.api.errors import ModelError
 from intentkv_jax.api.request import Request
-from intentkv_jax.calibration.varied_sessions import study_messages
+from intentkv_jax.calibration.study_sessions import study_messages
 from intentkv_jax.chat import FIXED_DATE, Chat
 from intentkv_jax.chat.turns import Tokens, find_layout
 from intentkv_jax.model import Decoder

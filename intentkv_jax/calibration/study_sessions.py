@@ -1,127 +1,170 @@
-"""Seeded tool sessions, in which late calls need ids that appear only in an early tool result."""
+"""Seeded sessions to learn about a model from: agents that read, search, look records up, and later quote them.
+
+A head generalises from variety more than from size. The texts ship in the package, so every machine has the same.
+"""
 
 import json
 import random
+import re
 import string
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cache
+from importlib.resources import files
 from typing import Any
 
-from intentkv_jax.api.session import Message, Session
+from intentkv_jax.api.session import Message
+
+ROUNDS = 12
+_ID_ALPHABETS = (string.digits, string.digits, string.digits + "abcdef", string.digits + string.ascii_uppercase)
+_NOUNS = ("order", "booking", "account", "ticket", "invoice", "event", "device", "shipment", "contact", "course")
 
 
-@dataclass(frozen=True)
-class _Domain:
-    place: str
-    thing: str
-    subjects: tuple[str, ...]
-    states: tuple[str, ...]
+@cache
+def _texts(kind: str) -> dict[str, str]:
+    _, *parts = re.split(r"(?m)^=== (.+)\n", (files(__package__) / "texts" / f"{kind}.txt").read_text("utf-8"))
+    return dict(zip(parts[::2], map(str.rstrip, parts[1::2]), strict=True))
 
 
-_DOMAINS = (
-    _Domain(
-        "a shop",
-        "order",
-        ("lamp", "kettle", "backpack", "keyboard", "blanket", "bicycle", "camera", "jacket"),
-        ("packed", "shipped", "delayed", "delivered"),
-    ),
-    _Domain(
-        "a travel agency",
-        "booking",
-        ("ferry", "hotel", "flight", "train", "cabin", "museum", "car", "cruise"),
-        ("confirmed", "pending", "waitlisted", "paid"),
-    ),
-    _Domain(
-        "a help desk",
-        "ticket",
-        ("printer", "password", "laptop", "network", "calendar", "monitor", "badge", "backup"),
-        ("open", "assigned", "blocked", "solved"),
-    ),
-    _Domain(
-        "a bank",
-        "payment",
-        ("rent", "insurance", "gym", "electricity", "tuition", "phone", "water", "parking"),
-        ("scheduled", "cleared", "held", "returned"),
-    ),
-)
-_ADJECTIVES = ("first", "second", "old", "new", "spare", "shared")
-_PEOPLE = ("Ada", "Bilal", "Chen", "Dara", "Emeka", "Freya", "Goran", "Hana", "Ines", "Jonas", "Kiri", "Luis")
-_CITIES = ("Lisbon", "Osaka", "Denver", "Nairobi", "Tallinn", "Lima", "Perth", "Leeds", "Pune", "Quebec")
-_EVENTS = ("created", "reviewed", "moved", "checked", "approved", "amended", "copied", "flagged")
-_ID_ALPHABETS = (string.digits, string.digits + "abcdef", string.digits + string.ascii_uppercase)
-_LOOK_UPS = ("What is the status of my {}?", "Please check my {}.", "Any news on my {}?")
-_CANCELS = ("Cancel my {}, please.", "I no longer need my {}.")
+@cache
+def _words(pattern: str) -> list[str]:
+    return sorted({word for text in _texts("prose").values() for word in re.findall(pattern, text)})
 
 
-def generate_session(seed: int, *, questions: int = 6, records: int = 6, events: int = 4) -> Session:
-    """A search that lists `records` ids, then `questions` follow-ups that each need one of them.
+class _Writer:
+    """Each of its public methods adds an exchange to `messages`."""
 
-    Each follow-up is a user message, a call, a result with `events` rows of filler, and an answer. No record
-    is asked about twice until all have been.
-    """
-    rng = random.Random(seed)
-    domain = rng.choice(_DOMAINS)
-    thing, person = domain.thing, rng.choice(_PEOPLE)
-    qualified = [f"{adjective} {subject}" for adjective in _ADJECTIVES for subject in domain.subjects]
-    if not 1 <= records <= len(qualified) or questions < 0 or events < 0:
-        raise ValueError(f"records must be from 1 to {len(qualified)}, and questions and events at least 0.")
-    subjects = rng.sample(domain.subjects if records <= len(domain.subjects) else qualified, records)
-    alphabet, length = rng.choice(_ID_ALPHABETS), rng.randint(5, 8)
-    ids = {subject: f"{thing[0].upper()}-{''.join(rng.choices(alphabet, k=length))}" for subject in subjects}
+    def __init__(self, seed: int) -> None:
+        self.rng = rng = random.Random(seed)
+        self._unread = {kind: rng.sample(list(_texts(kind)), len(_texts(kind))) for kind in ("prose", "code")}
+        self._read: list[tuple[str, str]] = []
+        self._records: list[tuple[str, dict[str, Any]]] = []
+        self.messages: list[Message] = [{"role": "system", "content": f"You are an agent with tools. {self._aside()}"}]
 
-    system = f"You work for {domain.place}. Use the tools to look up and cancel {thing}s. Never guess an id."
-    messages: list[Message] = [{"role": "system", "content": system}]
+    def read_code(self) -> None:
+        name, text = self._take("code")
+        if self.rng.random() < 0.5:
+            self._say("user", f"Something is wrong near `{self._quote(text, 40)}`. Can you fix it?")
+        if self.rng.random() < 0.3:
+            numbered = enumerate(text.splitlines(), self.rng.randint(1, 900))
+            shown = "\n".join(f"{name}:{number}:{line}" for number, line in list(numbered)[:10])
+            self._call("bash", {"command": f"grep -rn '' {name} | head"}, shown, self._aside())
+        else:
+            self._call("bash", {"command": f"cat {name}"}, text, f"Let me look at {name} first.")
 
-    def exchange(question: str, tool: str, arguments: dict[str, str], result: Any, answer: str) -> None:
-        call_id = f"call_{len(messages)}"
-        call = {
-            "id": call_id,
-            "type": "function",
-            "function": {"name": tool, "arguments": json.dumps(arguments)},
+    def read_prose(self) -> None:
+        name, text = self._take("prose")
+        if self.rng.random() < 0.3:
+            self._say("user", f"Here is what I have on {name}:\n\n{text}")
+            self._say("assistant", f"Thank you. The main point seems to be this: {self._quote(text, 90)}")
+            return
+        self._say("user", self.rng.choice(("What do we know about {}?", "Look up {} for me.")).format(name))
+        result = self.rng.choice((text, f"1. [{name}]({self._url()})\nDate: {self._date()}\n\n{text}"))
+        self._call(self.rng.choice(("search", "visit", "read_file")), {"query": name}, result)
+
+    def look_up(self) -> None:
+        rng, noun, person, key = self.rng, self.rng.choice(_NOUNS), self._name(), self._id_maker()
+        fields: dict[str, Callable[[], Any]] = {
+            "name": self._name,
+            "email": lambda: f"{self._name().lower().replace(' ', '.')}{rng.randint(1, 9999)}@example.com",
+            "address": lambda: f"{rng.randint(1, 999)} {self._name()} Street",
+            "price": lambda: round(rng.uniform(1, 3000), 2),
+            "date": self._date,
+            "link": self._url,
+            "path": lambda: "/".join(self._some(3)) + rng.choice((".py", ".md", ".csv")),
+            "options": lambda: dict(zip(self._some(2), self._some(2), strict=True)),
+            "note": self._aside,
+            "status": lambda: rng.choice(("pending", "active", "delivered", "cancelled")),
+            f"{self._some(1)[0]}_id": self._id_maker(),
         }
-        messages.extend(
-            [
-                {"role": "user", "content": question},
-                {"role": "assistant", "content": None, "tool_calls": [call]},
-                {"role": "tool", "tool_call_id": call_id, "content": json.dumps(result)},
-                {"role": "assistant", "content": answer},
-            ]
-        )
+        chosen = {f"{noun}_id": key} | dict(rng.sample(list(fields.items()), rng.randint(2, 4)))
+        rows = [{name: make() for name, make in chosen.items()} for _ in range(rng.randint(2, 4))]
+        user = {"name": person, "user_id": f"{person.lower().replace(' ', '_')}_{rng.randint(1000, 9999)}"}
+        self._say("user", f"Hi, I'm {person}, and my id is {user['user_id']}. I need help with one {noun}.")
+        plain = "\n".join("- " + "\n  ".join(f"{name}: {value}" for name, value in row.items()) for row in rows)
+        result = rng.choice((json.dumps(rows), json.dumps({f"{noun}s": rows}), json.dumps(rows, indent=2), plain))
+        self._call(f"get_{noun}_details", {"user_id": user["user_id"]}, result)
+        self._records += [("user", user), *((noun, row) for row in rows)]
 
-    exchange(
-        f"Hello, I am {person}. Which {thing}s do I have?",
-        f"find_{thing}s",
-        {"name": person},
-        [{"for": subject, "id": ids[subject]} for subject in subjects],
-        f"You have {thing}s for: {', '.join(subjects)}.",
+    def use_record(self) -> None:
+        if not self._records:
+            return
+        rng, (noun, row) = self.rng, self.rng.choice(self._records)
+        identity, *rest = row.items()
+        if rng.random() < 0.6:
+            listed = "\n".join(f"- **{name.replace('_', ' ').title()}**: {value}" for name, value in row.items())
+            self._say("assistant", f"I found this {noun}:\n\n{listed}\n\nWould you like me to go ahead? (yes/no)")
+            self._say("user", rng.choice(("Yes, please.", "That's the one, thanks!", f"Yes. {self._aside()}")))
+            noun, row = rng.choice(self._records)
+            identity, *rest = row.items()
+        arguments = dict([identity, *rng.sample(rest, min(len(rest), 2))])
+        result = rng.choice(('{"ok": true}', json.dumps(row), f"Error: {noun} not found"))
+        self._call(f"{rng.choice(('update', 'cancel', 'send'))}_{noun}", arguments, result)
+
+    def use_text(self) -> None:
+        if not self._read:
+            return
+        name, text = self.rng.choice(self._read)
+        if name in _texts("code"):
+            arguments = {"path": name, "old": self._quote(text, 200)}
+            self._call("edit", arguments, "ok", f"The cause is `{self._quote(text, 40)}` in {name}. I will change it.")
+        else:
+            self._say("assistant", f"According to the page on {name}, {self._quote(text, 200)}.")
+            self._say("user", self.rng.choice(("Go on.", "Are you sure?", self._aside())))
+
+    def _say(self, role: str, content: str | None, **fields: Any) -> None:
+        """Some templates refuse a session in which the assistant and the others do not alternate."""
+        if (self.messages[-1]["role"] == "assistant") == (role == "assistant") and len(self.messages) > 1:
+            filler = ("user", "Go on.") if role == "assistant" else ("assistant", "What else can I do for you?")
+            self.messages.append({"role": filler[0], "content": filler[1]})
+        self.messages.append({"role": role, "content": content, **fields})
+
+    def _call(self, tool: str, arguments: dict[str, Any], result: str, says: str | None = None) -> None:
+        call_id, function = f"call_{len(self.messages)}", {"name": tool, "arguments": json.dumps(arguments)}
+        self._say("assistant", says, tool_calls=[{"id": call_id, "type": "function", "function": function}])
+        self._say("tool", result, tool_call_id=call_id)
+
+    def _take(self, kind: str) -> tuple[str, str]:
+        name = self._unread[kind].pop()
+        self._read.append((name, _texts(kind)[name]))
+        return self._read[-1]
+
+    def _quote(self, text: str, length: int) -> str:
+        """Whole words."""
+        at = self.rng.randrange(len(text) - length)
+        return text[at : at + length].partition(" ")[2].rpartition(" ")[0].strip()
+
+    def _aside(self) -> str:
+        return self.rng.choice(_words(r"(?<=\. )[A-Z][^.\n]{25,110}\."))
+
+    def _some(self, count: int) -> list[str]:
+        return self.rng.sample(_words(r"\b[a-z]{4,10}\b"), count)
+
+    def _name(self) -> str:
+        return " ".join(self.rng.sample(_words(r"(?<=[a-z,] )[A-Z][a-z]{3,}\b"), 2))
+
+    def _date(self) -> str:
+        return f"{self.rng.randint(1990, 2030)}-{self.rng.randint(1, 12):02}-{self.rng.randint(1, 28):02}"
+
+    def _url(self) -> str:
+        return "https://{}.example.org/{}/{}".format(*self._some(3))
+
+    def _id_maker(self) -> Callable[[], str]:
+        prefix = self.rng.choice(("", "", "#", "ID-", f"{self._some(1)[0]}_"))
+        alphabet, length = self.rng.choice(_ID_ALPHABETS), self.rng.randint(5, 10)
+        return lambda: prefix + "".join(self.rng.choices(alphabet, k=length))
+
+
+def study_messages(seed: int) -> list[Message]:
+    """Sessions lean in turn toward records, code and prose. Without the tools' schemas, their tokens go to history."""
+    writer = _Writer(seed)
+    sources, weights = (
+        (writer.look_up, writer.read_code, writer.read_prose),
+        [1 + 3 * (seed % 3 == i) for i in range(3)],
     )
-    asked = rng.sample(subjects, records)
-    for index in range(questions):
-        subject = asked[index % records]
-        cancel = rng.random() < 0.3
-        state = "cancelled" if cancel else rng.choice(domain.states)
-        history = [
-            {"day": day, "event": rng.choice(_EVENTS), "by": rng.choice(_PEOPLE), "in": rng.choice(_CITIES)}
-            for day in sorted(rng.choices(range(1, 29), k=events))
-        ]
-        exchange(
-            rng.choice(_CANCELS if cancel else _LOOK_UPS).format(f"{subject} {thing}"),
-            f"{'cancel' if cancel else 'get'}_{thing}",
-            {"id": ids[subject]},
-            {"for": subject, "status": state, "history": history},
-            f"Your {subject} {thing} is {state}.",
-        )
-
-    tools = [
-        _tool(f"find_{thing}s", f"List a customer's {thing}s.", "name"),
-        _tool(f"get_{thing}", f"Show one {thing}.", "id"),
-        _tool(f"cancel_{thing}", f"Cancel one {thing}.", "id"),
-    ]
-    return Session(f"generated-{seed}", tools, messages)
-
-
-def _tool(name: str, description: str, argument: str) -> dict[str, Any]:
-    parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
-    return {
-        "type": "function",
-        "function": {"name": name, "description": description, "parameters": parameters},
-    }
+    writer.rng.choice((writer.look_up, writer.read_prose))()  # These begin with the user.
+    for _ in range(ROUNDS):
+        writer.rng.choices(sources, weights)[0]()
+        for use in writer.rng.sample((writer.use_record, writer.use_text), 2):
+            if writer.rng.random() < 0.7:
+                use()
+    return writer.messages

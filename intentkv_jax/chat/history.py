@@ -36,20 +36,24 @@ def _order_results(messages: list[Message]) -> list[Message]:
     """Templates show no ids, so a model pairs results with calls by their order."""
     ordered: list[Message] = []
     ids: list[str | None] = []
+    earlier: set[str | None] = set()
     for from_model, group in groupby(messages, key=lambda message: message["role"] == "assistant"):
         run = list(group)
         if from_model:
+            earlier.update(filter(None, ids))
             ids = [call.get("id") for message in run for call in message.get("tool_calls", ())]
-        ordered += run if from_model else _in_call_order(run, ids)
+        ordered += run if from_model else _in_call_order(run, ids, earlier)
     return ordered
 
 
-def _in_call_order(run: list[Message], ids: list[str | None]) -> list[Message]:
+def _in_call_order(run: list[Message], ids: list[str | None], earlier: set[str | None]) -> list[Message]:
+    """A late result of an `earlier` turn's call stays where it is."""
     calls_by_id: dict[str | None, deque[int]] = defaultdict(deque)
     for number, call_id in enumerate(ids):
         calls_by_id[call_id].append(number)
-    results = [at for at, message in enumerate(run) if message["role"] == "tool"]
-    answered = {calls.popleft(): at for at in results if (calls := calls_by_id.get(run[at].get("tool_call_id")))}
+    named = {at: message.get("tool_call_id") for at, message in enumerate(run) if message["role"] == "tool"}
+    results = [at for at, call_id in named.items() if call_id in calls_by_id or call_id not in earlier]
+    answered = {calls.popleft(): at for at in results if (calls := calls_by_id.get(named[at]))}
     if not answered:
         return run
     # A result whose id matches no call stands for the first call that has none.
@@ -62,9 +66,9 @@ def _in_call_order(run: list[Message], ids: list[str | None]) -> list[Message]:
             ordered.append({"role": "tool", "content": NO_RESULT, "tool_call_id": ids[number]})
     ordered += [run[at] for at in unmatched]
     # Other messages keep their places among the results.
-    last_slot, waiting = results[-1], iter(ordered)
-    placed = [next(waiting) if message["role"] == "tool" else message for message in run[: last_slot + 1]]
-    return [*placed, *waiting, *run[last_slot + 1 :]]
+    last_slot, placed = results[-1], dict(zip(results, ordered, strict=False))
+    kept = [placed.get(at, message) for at, message in enumerate(run[: last_slot + 1])]
+    return [*kept, *ordered[len(results) :], *run[last_slot + 1 :]]
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -122,7 +122,8 @@ class Scorer:
         cuts = range(max(slots.sorted_end, history.start), history.end + 1, self._width) if self._sorts else range(0)
         listing = list_candidates(slots, cuts, self._width, self._sizes, limits)
         # The runs between two cuts are the spans that are due.
-        first_entry = (np.cumsum(listing.counts).reshape(listing.counts.shape) - listing.counts)[:, 1:-1]
+        before = np.cumsum(prune.slots.counts) - prune.slots.counts
+        first_entry = before[:, None] + np.cumsum(listing.counts, axis=1)[:, :-2]
         live = listing.counts[:, 1:-1]
         lines, due = listing.first_line[:, 1:-1][live > 0], np.zeros(len(listing.head), bool)
         due[lines] = True

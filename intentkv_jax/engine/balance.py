@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from intentkv_jax.api.settings import Settings
-from intentkv_jax.calibration.varied_sessions import study_messages
+from intentkv_jax.calibration.study_sessions import study_messages
 from intentkv_jax.model import Decoder, TensorSplit
 from intentkv_jax.policies import Policy
 

@@ -111,9 +111,7 @@ class EngineCore:
         for prune, scores in scored:
             if prune.allocation.active:
                 try:
-                    if (evicted := self.manager.prune(prune, *scores())) is None:
-                        self.scheduler.preempt(prune.allocation.sequence)
-                    self.stats.evicted_pages += evicted or 0
+                    self.scheduler.prune(prune, *scores())
                 except RequestError as error:
                     self._fail(self.generations[prune.allocation.sequence], error)
 

@@ -42,7 +42,7 @@ from intentkv_jax.model import (
     read_generation_config,
 )
 from intentkv_jax.model.mesh import WHOLE
-from intentkv_jax.policies import Policy
+from intentkv_jax.policies import Policy, RowPolicy
 from intentkv_jax.policies.registry import LEARNED, check_policy, create_policy
 from intentkv_jax.policies.retention_head import load_head
 from intentkv_jax.policies.statistics import AttentionReceived
@@ -90,6 +90,8 @@ class Engine(Client):
         self.policy = policy or choose_policy(settings, decoder, chat, backend)
         if isinstance(self.policy.statistic, AttentionReceived) and not self.policy.one_kept_set:
             raise SettingsError("A policy that uses AttentionReceived must have, and declare, one_kept_set.")
+        if isinstance(self.policy.statistic, AttentionReceived) and isinstance(self.policy, RowPolicy):
+            raise SettingsError("AttentionReceived counts rows in their order, so a RowPolicy cannot use it.")
         if problem := self.policy.budget_problem(settings.budget):
             raise SettingsError(problem)
         self.sampling = SamplingParams.of_model(generation_config)

@@ -17,7 +17,7 @@ from intentkv_jax.cache.sequence import Sequence
 from intentkv_jax.chat import Chat
 from intentkv_jax.chat.turns import Tokens, find_layout
 from intentkv_jax.engine.generation import Generation
-from intentkv_jax.policies import Policy
+from intentkv_jax.policies.base import Policy, sorts
 
 
 class InputProcessor:
@@ -69,6 +69,7 @@ class InputProcessor:
             root=chain(*(part.encode(errors="surrogatepass") for part in (self._model, repr(policy), *salt))),
             budget=budget,
             statistic=policy.statistic,
+            sorts=sorts(policy, limits.page_size),
             max_tokens=request.max_tokens,
             limits=limits,
         )

@@ -5,7 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
@@ -166,12 +166,17 @@ class Policy(ABC):
 
 @dataclass(frozen=True)
 class RowPolicy(Policy):
-    """It scores rows, and the engine sorts them into pages of like worth before it evicts."""
+    """It scores rows, and the engine sorts them into pages of like worth before it evicts.
+
+    So a row's place is `positions()`. `sum_heads`, `mean_keys` and `best_row` go by logical page, which for a sorted
+    row is only its rank in the span.
+    """
 
     @abstractmethod
     def score_rows(self, candidates: Candidates) -> RowScores:
         """The logarithm of each row's worth. It runs under `jax.jit`."""
 
+    @final
     def score(self, candidates: Candidates) -> Scores:
         return page_scores(self.score_rows(candidates))
 

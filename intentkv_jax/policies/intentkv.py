@@ -52,7 +52,7 @@ class IntentKV(RowPolicy):
         if "per-head" in self.off:
             scores = jnp.log(c.sum_heads(jnp.exp(scores)) / c.heads)[c.logical]
 
-        guard = jnp.minimum(place.budget // 16 * c.page_size, MAX_GUARD_ROWS)
+        guard = jnp.minimum(place.budget * c.page_size // 16, MAX_GUARD_ROWS)
         protected = {
             "newest": positions >= c.history_end * c.page_size - guard,
             "task": (positions >= place.task_start)

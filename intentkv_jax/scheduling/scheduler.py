@@ -4,8 +4,11 @@ from collections import OrderedDict
 from itertools import islice
 from operator import attrgetter
 
+import numpy as np
+from jaxtyping import Float
+
 from intentkv_jax.api.stats import Stats
-from intentkv_jax.cache import Allocation, KVCacheManager, Limits, PrefixHit, Sequence
+from intentkv_jax.cache import Allocation, KVCacheManager, Limits, PrefixHit, Prune, Sequence, Sorting
 from intentkv_jax.cache.limits import MAX_OBSERVED_CHUNKS, fit
 from intentkv_jax.scheduling.output import Chunk, SchedulerOutput
 
@@ -44,7 +47,12 @@ class Scheduler:
         self._continuing.pop(sequence, None)
         self._new.pop(sequence, None)
 
-    def preempt(self, sequence: Sequence) -> None:
+    def prune(self, prune: Prune, scores: Float[np.ndarray, " n"], sorting: Sorting | None) -> None:
+        if (evicted := self._manager.prune(prune, scores, sorting, self._continuing.values())) is None:
+            self._preempt(prune.allocation.sequence)
+        self._stats.evicted_pages += evicted or 0
+
+    def _preempt(self, sequence: Sequence) -> None:
         """Take a running sequence's pages. It is the next to be admitted, and is computed again."""
         self._manager.free(self.running.pop(sequence), keep=False)
         self._continuing[sequence] = PrefixHit()
@@ -88,7 +96,7 @@ class Scheduler:
         """Add a chunk to the step. Finding pages for it preempts the youngest sequences, perhaps this one."""
         while not self._manager.grow(one, end, self._continuing.values()):
             victim = next(reversed(self.running.values()))
-            self.preempt(victim.sequence)
+            self._preempt(victim.sequence)
             if victim is one:
                 return
         chunks.append(Chunk(one, one.position, end, observed_from, end >= one.sequence.length))

@@ -13,7 +13,6 @@ from intentkv_jax.api.request import Request
 from intentkv_jax.api.session import Session
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.api.stats import Stats
-from intentkv_jax.calibration.study_sessions import generate_session
 from intentkv_jax.utils.command import MODEL_HELP
 from intentkv_jax.utils.progress import progress
 from serve.figures import figures, format_size, ratio
@@ -45,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from train.traces.generated import generate_session  # Slow to import, for --help.
+
     settings = Settings(budget=args.budget, kv_memory=KV_MEMORY, max_sequences=SESSIONS)
     sessions = [generate_session(seed, questions=QUESTIONS) for seed in range(SESSIONS)]
     with load_engine(args.model, settings) as engine:

@@ -19,6 +19,7 @@ class EveryEighth(RowPolicy):
     """Each head wants another eighth of the rows, so every page of neighbours is as good as the next."""
 
     name = "every-eighth"
+    reads_input = True  # So the listing has more pages than the slot map's history.
     worst: float = -20.0
 
     def score_rows(self, candidates):

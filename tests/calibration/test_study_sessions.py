@@ -1,28 +1,19 @@
 import json
+from itertools import pairwise
 
 import pytest
 
-from intentkv_jax.calibration.study_sessions import generate_session
+from intentkv_jax.calibration.study_sessions import study_messages
 
 
-def test_a_seed_decides_the_session():
-    assert generate_session(1) == generate_session(1)
-    assert generate_session(1).messages != generate_session(2).messages
-
-
-@pytest.mark.parametrize(("seed", "records"), [(seed, records) for seed in range(3) for records in (5, 30)])
-def test_later_calls_need_the_first_tool_result(seed, records):
-    session = generate_session(seed, questions=5, records=records)
-    offered = {tool["function"]["name"] for tool in session.tools}
-    calls = [(prompt, session.messages[len(prompt)].get("tool_calls")) for prompt in session.prompts()]
-    later = [(prompt, made[0]["function"]) for prompt, made in calls if made][1:]
-    assert len(later) == 5
-    for prompt, function in later:
-        assert function["name"] in offered
-        needed = json.loads(function["arguments"])["id"]
-        assert [at for at, message in enumerate(prompt) if needed in json.dumps(message)] == [3]
-
-
-def test_impossible_sizes_are_refused():
-    with pytest.raises(ValueError, match="records"):
-        generate_session(0, records=0)
+@pytest.mark.parametrize("seed", range(12))
+def test_sessions_are_seeded_alternate_and_edit_only_what_they_have_read(seed):
+    system, *messages = study_messages(seed)
+    assert [system, *messages] == study_messages(seed) != study_messages(seed + 1)
+    assert messages[0]["role"] == "user"
+    assert all((one["role"] == "assistant") != (other["role"] == "assistant") for one, other in pairwise(messages))
+    for at, message in enumerate(messages):
+        for call in message.get("tool_calls", ()):
+            assert messages[at + 1]["tool_call_id"] == call["id"]
+            if path := call["function"]["name"] == "edit" and json.loads(call["function"]["arguments"])["path"]:
+                assert path in json.dumps(messages[:at])

@@ -38,6 +38,7 @@ def result(call_id, content):
         ([calls("a", "b"), result("x", 0), result(None, 1)], "01"),
         ([calls("a", "b"), result("b", 1), result("x", 0), result("b", 2)], "012"),
         ([calls("a", "b", "c"), result("b", 1)], "-1"),
+        ([calls("a"), say("user", "Hurry."), calls("b", "c"), result("a", 0), result("c", 2), result("b", 1)], "012"),
         ([calls("a", "b"), result("a", 0), result("b", 1), calls("b", "a"), result("a", 3), result("b", 2)], "0123"),
     ],
 )

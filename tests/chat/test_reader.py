@@ -130,7 +130,7 @@ def test_arguments_are_an_object_after_one_decode(toy, body, arguments):
         *map(call_text, ["{", "[]", '"a"', '{"a": NaN}', '{"a": "b}', "[" * 5000]),
         call_text(name=""),
         call_text(name="\\ud800"),
-        '<tool_call>{"name": "time", "parameters": {"a": 1}}</tool_call>',
+        '<tool_call>{"name": "time", "args": {"a": 1}}</tool_call>',
     ],
     ids=lambda block: block[20:60],
 )

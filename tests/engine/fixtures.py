@@ -73,8 +73,12 @@ def pruned(monkeypatch):
     """
     maps, moved, prune = {}, {}, KVCacheManager.prune
 
-    def watch(self, request, scores, sorting):
-        count, slots, size = prune(self, request, scores, sorting), request.allocation.slots, self._limits.page_size
+    def watch(self, request, scores, sorting, wanted):
+        count, slots, size = (
+            prune(self, request, scores, sorting, wanted),
+            request.allocation.slots,
+            self._limits.page_size,
+        )
         if count and sorting:
             move = next(copy for copy in reversed(self._updates.copies) if isinstance(copy, RowMove))
             written = (move.logical[..., None] * size + np.arange(size)).reshape(len(move.order), -1)

@@ -114,12 +114,13 @@ def test_nan_in_the_pool_does_not_reach_the_output(start):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_whole_engine_through_each_set_of_kernels(start, tmp_path, pruned, kernels):
     folder = write_tiny_model(tmp_path, head_dim=128, num_hidden_layers=1)
-    settings = {"dtype": "bfloat16", "budget": 16, "max_sequences": 1, "max_model_len": 256}
+    settings = {"dtype": "bfloat16", "budget": 16, "max_sequences": 1, "max_model_len": 256, "max_step_tokens": 64}
     engine = start(folder, kernels=kernels, policy=IntentKV(head_of(folder, "intentkv", noise=0.5)), **settings)
     assert all(kernels in path for path in engine.kernels.values())
-    messages = [{"role": role, "content": "abcdefghijklmnopqrstuvwx"} for role in ("user", "assistant", "user")]
+    turns = {"user": "abcdefghijklmnopqrstuvwx", "assistant": "0123456789" * 10}
+    messages = [{"role": role, "content": turns[role]} for role in ("user", "assistant", "user")]
     engine.generate(messages[:1], max_tokens=1)
     reply = engine.generate(messages, max_tokens=2, logprobs=5)
-    assert pruned
+    assert [held.shape[1] >= position for position, held in pruned.items()] == [True]  # A span was sorted.
     assert reply.usage.cached_tokens % 16
     assert_matches(folder, engine.encode(messages), reply, pruned, atol=0.15)

@@ -24,7 +24,7 @@ from tests.tiny import write_tiny_model
 
 pytestmark = pytest.mark.skipif(jax.local_device_count() < 4, reason="needs 4 devices")
 
-ASK = {"max_tokens": 6, "logprobs": 5, "ignore_eos": True}
+ASK = {"max_tokens": 6, "logprobs": 5, "ignore_eos": True, "temperature": 0}
 SHORT = {"max_model_len": 768, "max_step_tokens": 8, "max_sequences": 2, "kv_memory": 2**25}
 
 
@@ -51,7 +51,7 @@ def converse(engine, pruned, messages, **options):
     pruned.clear()
     replies = [engine.generate(prompt, **ASK) for prompt in prompts_of(messages)]
     prompt = engine.encode(messages)
-    replies += engine.generate_many([[*prompt, 70], [*prompt, 71]], **ASK, **options)
+    replies += engine.generate_many([[*prompt, 70], [*prompt, 71]], **ASK | options)
     return replies, {position: pages != 0 for position, pages in pruned.items()}
 
 
@@ -135,7 +135,7 @@ def test_each_device_has_its_share_of_the_weights_and_the_model_is_still_known(w
 
 def test_uneven_heads_are_dealt_so_that_the_pools_fill_evenly(start, wide):
     engine = start(wide, policy=Seeded(1), tensor_parallel_size=4, **SHORT)
-    load = engine.probe(session(7, seed=5), kv_budget=128).result().pages_per_head
+    load = engine.probe(session(7, seed=5), kv_budget=192).result().pages_per_head
     totals = load[engine.limits.placement].sum(axis=1)
     assert 1 - totals.mean() / totals.max() < 0.1 < waste(TensorSplit.over(engine.config, 4), load)
 

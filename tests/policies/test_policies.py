@@ -27,9 +27,9 @@ class Run:
     def __init__(self, tiny, engine, pruned, monkeypatch, messages=None):
         self.scores, prune = {}, KVCacheManager.prune
 
-        def watch(sessions, request, scores, sorting):
+        def watch(sessions, request, scores, *rest):
             self.scores[request.allocation.position] = heads_of(request.slots), request.slots.logical, scores
-            return prune(sessions, request, scores, sorting)
+            return prune(sessions, request, scores, *rest)
 
         monkeypatch.setattr(KVCacheManager, "prune", watch)
         self.tokens = engine.encode(messages or session(7))

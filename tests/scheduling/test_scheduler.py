@@ -42,7 +42,7 @@ class Simulation:
         self.scheduler = Scheduler(self.manager, self.limits, self.stats)
         self.pool = np.zeros((columns * HEADS + devices, page_size), int)
         self.table = np.zeros((sequences, HEADS, self.limits.table_width), int)
-        self.positions, self.favour, self.sorts, self.refused_sorts = np.zeros_like(self.pool), 0.3, False, 0
+        self.positions, self.favour, self.sorts = np.zeros_like(self.pool), 0.3, False
         self.live, self.finished, self.chunks, self.prunes = [], [], [], []
 
     def ask(self, history, length, max_tokens, budget=16):
@@ -56,6 +56,7 @@ class Simulation:
                 root=b"",
                 budget=budget,
                 statistic=QueryMemory(),
+                sorts=self.sorts,
                 max_tokens=max_tokens,
                 limits=self.limits,
             )
@@ -135,9 +136,7 @@ class Simulation:
             if prune.allocation.active:
                 heads = heads_of(prune.slots)
                 scores = self.rng.random(len(heads)) + self.favour * (heads == 0)
-                if self.manager.prune(prune, scores, self.shuffle(prune) if self.sorts else None) is None:
-                    self.scheduler.preempt(prune.allocation.sequence)
-                    self.refused_sorts += 1
+                self.scheduler.prune(prune, scores, self.shuffle(prune) if self.sorts else None)
         for allocation, _, end, input_start, samples in self.chunks:
             sequence = allocation.sequence
             if samples and sequence in self.live:
@@ -185,7 +184,7 @@ def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(s
         simulation.ask([], 5, 600)
     simulation.drain()
     assert simulation.stats.preemptions
-    assert any(sequence.cached_tokens and sequence.boundaries[-1].history.evicted for sequence in simulation.finished)
+    assert any(sequence.cached_tokens and sequence.boundaries[-1].history.evicted() for sequence in simulation.finished)
     assert simulation.manager._prefixes.reclaim(simulation.limits.pool_columns)
 
 
@@ -204,15 +203,28 @@ def test_whatever_is_accepted_finishes_even_if_one_device_gets_the_whole_budget(
         simulation.ask(history, 70, 1)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_sorting_needs_no_spare_pages_but_those_that_a_running_fork_shares(devices):
-    simulation = Simulation(170, devices=devices)
-    simulation.sorts, history = True, simulation.ask(SYSTEM, 560, 1, budget=500)
+@pytest.mark.parametrize("columns", [70, 150, 200])
+def test_forks_wait_for_room_to_sort_the_pages_that_they_share(columns):
+    simulation = Simulation(columns, page_size=16, sequences=16)
+    simulation.sorts = True
+    history = simulation.ask(SYSTEM, 900, 8, budget=768)
     simulation.drain()
-    forks = [simulation.ask(history.tokens, 4, 20, budget=500) for _ in range(2)]
+    forks = [simulation.ask(history.tokens, 20, 20, budget=768) for _ in range(6)]
     simulation.drain()
     assert all(fork.length == fork.max_length for fork in forks)
-    assert simulation.refused_sorts == simulation.stats.preemptions > 0
+    assert simulation.stats.preemptions == 0
+
+
+def test_a_fork_that_finds_no_room_to_sort_is_preempted_and_still_finishes():
+    simulation = Simulation(75, page_size=16)
+    history = simulation.ask(SYSTEM, 900, 8, budget=768)
+    simulation.drain()
+    forks = [simulation.ask(history.tokens, 20, 20, budget=768) for _ in range(2)]
+    simulation.step()
+    simulation.sorts = forks[0].sorts = forks[1].sorts = True  # Admission has left no room for it.
+    simulation.drain()
+    assert all(fork.length == fork.max_length for fork in forks)
+    assert simulation.stats.preemptions == 1
 
 
 def run_agents(simulation, agents, turns):

@@ -106,8 +106,10 @@ class CallFinder:
             self._drops_blank = True
             return
         first, found, rest = block.partition(closer) if closer else (block, "", "")
+        if closer and (start := first.rfind(next(iter(self._form.openers)))) > len(self._form.gap):
+            first, found, rest = first[:start], "", block[start:]
         self._add_text(first + found)
-        if rest:  # A stray quote has hidden the closers of the calls that follow.
+        if rest:  # A false start, or a stray quote, has hidden the calls that follow.
             again = CallFinder(self._form, self._functions, quoting=False)
             parts = again.feed(rest) + again.finish(natural=natural)
             self._parts += parts

@@ -34,7 +34,7 @@ class QwenJson(CallFormat):
         return f"{CALL}{_head(name)}{arguments}}}\n{END_CALL}"
 
     def parse(self, block: str, functions: Sequence[Function]) -> tuple[ToolCall, ...]:
-        return parse_calls(block, _BETWEEN, ("arguments",), bare=True)
+        return parse_calls(block, _BETWEEN, ("arguments", "parameters"), bare=True)
 
     def ends_in_value(self, text: str, starts_in_value: bool) -> bool:
         return (_ESCAPE.sub("", text).count('"') % 2 == 1) != starts_in_value

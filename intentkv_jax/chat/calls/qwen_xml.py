@@ -16,9 +16,11 @@ from intentkv_jax.chat.values import decode_arguments
 
 _HEAD = re.compile(rf"\s*(?:{CALL}\s*)?{FUNCTION} *([^>\s][^>\n]*)>")
 # The template puts one line break on each side of a value. Any other whitespace is the value's own.
-_ARGUMENT = rf"\s*{PARAMETER}([^>\n]+)>\n?+(?s:(.*?))\n?{END_PARAMETER}(?=\s*(?:{PARAMETER}|{END_FUNCTION}|{END_CALL}))"
+_VALUE = rf"\s*{PARAMETER}([^>\n]+)>\n?+(?s:(.*?))\n?"
+_ARGUMENT = rf"{_VALUE}{END_PARAMETER}(?=\s*(?:{PARAMETER}|{END_FUNCTION}|{END_CALL}|\Z))"
 _NEXT_ARGUMENT = re.compile(_ARGUMENT)
-_TAIL = re.compile(rf"\s*(?:{END_FUNCTION}\s*(?:{END_CALL})?|{END_CALL})\s*")
+_UNCLOSED_ARGUMENT = re.compile(rf"{_VALUE}(?={END_FUNCTION}\s*(?:{END_CALL}\s*)?\Z)")
+_TAIL = re.compile(rf"\s*(?:{END_FUNCTION}\s*(?:{END_CALL})?|{END_CALL}|(?<={END_PARAMETER})\s*\Z)\s*")
 _RENDERED_HEAD, _RENDERED_ARGUMENT = re.compile(rf"{CALL}\n{FUNCTION}[^>]*>".encode()), re.compile(_ARGUMENT.encode())
 
 
@@ -38,10 +40,10 @@ class QwenXml(CallFormat):
             if not (head := _HEAD.match(block, at)):
                 return ()
             name, at, members = head[1].strip(), head.end(), {}
-            schema = next((function.parameters for function in functions if function.name == name), None)
-            while argument := _NEXT_ARGUMENT.match(block, at):
-                key, at = argument[1].strip(), argument.end()
-                members[key] = as_json(argument[2], key, schema or {})
+            schema = next((function.parameters for function in functions if function.name == name), None) or {}
+            while argument := _NEXT_ARGUMENT.match(block, at) or _UNCLOSED_ARGUMENT.match(block, at):
+                members[argument[1].strip()], at = argument[2], argument.end()
+            members = {key: as_json(text, key, schema) for key, text in _with_required(members, schema).items()}
             if not (tail := _TAIL.match(block, at)):
                 return ()
             calls.append(new_call(name, _join(members)))
@@ -75,6 +77,16 @@ class QwenXml(CallFormat):
                 regions.append(Region(*argument.span(2), is_json))
                 start = argument.end()
             yield regions
+
+
+def _with_required(members: dict[str, str], schema: Mapping[str, Any]) -> dict[str, str]:
+    """A value that lacks its closing tag runs on into the next. That is sure only if a required one is then missing."""
+    required = schema.get("required")
+    for key in required if isinstance(required, list) else ():
+        opening = f"\n{PARAMETER}{key}>\n"
+        for other in [other for other, text in members.items() if opening in text and key not in members][:1]:
+            members[other], _, members[key] = members[other].partition(opening)
+    return members
 
 
 def _join(members: Mapping[str, str]) -> str:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from intentkv_jax.chat.calls.json_text import to_json
+from intentkv_jax.chat.calls.json_text import escape_controls, to_json
 from intentkv_jax.chat.schemas import Branch, SchemaError, branches, kind_of
 from intentkv_jax.chat.values import well_formed
 
@@ -27,11 +27,11 @@ def as_json(text: str, key: str, parameters: Mapping[str, Any]) -> str:
     kinds = {kind for branch in allowed for kind in branch.kinds}
     if kinds == {"string"} or any(text in (branch.choices or ()) for branch in allowed):
         return to_json(text)
-    written = PYTHON_SPELLINGS.get(text.strip(), text.strip())
+    written = PYTHON_SPELLINGS.get(text.strip()) or escape_controls(text.strip())
     try:
         kind = kind_of(json.loads(written, parse_constant=int))
     except (ValueError, RecursionError):
-        return ("string" not in kinds and _from_python(written)) or to_json(text)
+        return ("string" not in kinds and _from_python(text.strip())) or to_json(text)
     return written if kind != "string" and (kind in kinds or "string" not in kinds) else to_json(text)
 
 

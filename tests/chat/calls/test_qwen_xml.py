@@ -34,6 +34,7 @@ def function(**parameters):
         ({"type": "boolean"}, "True", True),
         ({"type": "boolean"}, "false", False),
         ({"type": "object"}, '{"a": [1]}', {"a": [1]}),
+        ({"type": "array"}, '[{"old": "a\nb"}]', [{"old": "a\nb"}]),
         ({"type": "array"}, "['a', None]", ["a", None]),
         ({"type": ["string", "null"]}, "None", None),
         ({"anyOf": [STRING, NULL]}, "12", "12"),
@@ -58,6 +59,8 @@ def test_a_value_takes_its_type_from_the_schema(xml, schema, text, value):
     [
         "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>\n</tool_call>",
         "<function=f>\n<parameter=a>\nx\n</parameter>\n</function>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n</parameter>",
+        "<tool_call>\n<function=f>\n<parameter=a>\nx\n</function>\n</tool_call>",
         "<tool_call><function=f><parameter=a>x</parameter></tool_call>",
     ],
 )
@@ -137,3 +140,15 @@ def test_alternative_sets_of_parameters(xml):
 def test_a_keyword_over_all_the_parameters_is_refused_if_strict(xml):
     with pytest.raises(RequestError, match=r"^tools\[0\].function.parameters.*minProperties"):
         build(xml, tools=[function(minProperties=1)])
+
+
+def test_a_mention_of_a_tag_does_not_hide_the_call_that_follows(xml):
+    reply = xml.read(f"I will use <function=f> now.\n\n{call(a='x')}", tools=[function()])
+    assert made(reply) == [("f", {"a": "x"})]
+    assert reply.content.rstrip() == "I will use <function=f> now."
+
+
+def test_a_value_that_is_not_closed_ends_only_at_a_required_parameter(xml):
+    script = call(a="x\n<parameter=b>\n2")
+    for required, arguments in [(["b"], {"a": "x", "b": 2}), ([], {"a": "x\n<parameter=b>\n2"})]:
+        assert made(xml.read(script, tools=[function(required=required)])) == [("f", arguments)]

@@ -6,11 +6,11 @@ from queue import SimpleQueue
 import pytest
 
 from intentkv_jax.api.request import Request
-from intentkv_jax.calibration.study_sessions import generate_session
 from serve.batch import runner
 from serve.batch.order import MAX_PIECES, order_key
 from serve.batch.source import Source
 from tests.serve.helpers import chat_line, make_reply, read_records, user, write_lines
+from train.traces.generated import generate_session
 
 
 def chatml(messages):

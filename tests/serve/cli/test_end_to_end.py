@@ -12,9 +12,9 @@ from openai.types.chat import ChatCompletion
 from openai.types.responses import Response
 
 from examples import rollout
-from intentkv_jax.calibration.study_sessions import generate_session
 from serve.cli import main
 from tests.serve.helpers import ROOT, chat_line, read_records, write_lines
+from train.traces.generated import generate_session
 
 SMALL = ("--kv-memory", "16MiB", "--max-sequences", "2")
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from intentkv_jax.calibration.study_sessions import generate_session
 from tests.tiny import write_tiny_model
 from train.residual import main
+from train.traces.generated import generate_session
 
 
 @pytest.fixture(scope="session")

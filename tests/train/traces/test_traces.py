@@ -9,9 +9,9 @@ import pytest
 
 from benchmarks.byte_tokenizer import CHATML, byte_tokenizer
 from intentkv_jax.api.errors import ModelError
-from intentkv_jax.calibration.study_sessions import generate_session
 from intentkv_jax.chat import Chat
 from train.traces import Session, TraceError, read_traces, render
+from train.traces.generated import generate_session
 
 FUNCTION = {"name": "weather", "description": "Look up.", "parameters": {"type": "object"}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
