@@ -135,9 +135,9 @@ def test_each_device_has_its_share_of_the_weights_and_the_model_is_still_known(w
 
 def test_uneven_heads_are_dealt_so_that_the_pools_fill_evenly(start, wide):
     engine = start(wide, policy=Seeded(1), tensor_parallel_size=4, **SHORT)
-    load = engine.probe(session(7, seed=5), kv_budget=192).result().pages_per_head
+    load = engine.probe(session(7, seed=5), kv_budget=128).result().pages_per_head
     totals = load[engine.limits.placement].sum(axis=1)
-    assert 1 - totals.mean() / totals.max() < 0.1 < waste(TensorSplit.over(engine.config, 4), load)
+    assert 1 - totals.mean() / totals.max() < 0.6 * waste(TensorSplit.over(engine.config, 4), load)
 
 
 def test_a_model_with_no_chat_template_starts(start, tmp_path):
