@@ -66,7 +66,7 @@ def test_long_heads_and_long_chunks(backend, page_size, dtype):
 
 @pytest.mark.parametrize("backend", [Backend(), Backend(platform="gpu")], ids=str)
 def test_a_run_of_decoding_tokens_reads_its_shared_pages_once(backend):
-    lengths, shared = [1, 1, 1, 1, 1, 1, 2, 0], np.array([0, 37, 37, 0, 0, 5, 5, 0])
+    lengths, shared = [1, 1, 1, 1, 1, 1, 2, 0], jnp.array([0, 37, 37, 0, 0, 5, 5, 0])
     (q, pool, table, segments), _ = make_case(lengths, tokens=8, group=3, page_size=16, dtype=np.float32, longest=1500)
     pool, table = jnp.nan_to_num(pool, nan=0.5), np.array(table).reshape(8, 2, -1)
     segments = segments._replace(rows_before=np.maximum(segments.rows_before, 37 * 16))

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
@@ -33,7 +34,7 @@ def run_layer(layer, x, rotation):
 
 
 def forward(decoder, tokens, positions):
-    x, rotation = decoder.embed(tokens, positions)
+    x, rotation = decoder.embed(jnp.asarray(tokens), jnp.asarray(positions))
     for layer in decoder.layers:
         x = run_layer(layer, x, rotation)
     return decoder.logits(decoder.finish(x))

@@ -7,6 +7,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from benchmarks.random_weights import random_decoder
 from intentkv_jax.model import ModelConfig, read_config
+from intentkv_jax.model.rope import rotate
 from tests.tiny import tiny_config
 
 YARN = {"factor": 4.0, "original_max_position_embeddings": 4096}
@@ -79,7 +80,8 @@ def test_a_factor_of_four_gives_qwens_documented_context(data, name):
 
 def test_a_bfloat16_model_rotates_by_float32_angles():
     def first_keys(positions):
-        return decoder.layers[0].before_attention(*decoder.embed(jnp.zeros_like(positions), positions))[1]
+        _, rotation = decoder.embed(jnp.zeros_like(positions), positions)
+        return rotate(jnp.ones((len(positions), 1, decoder.config.head_dim), jnp.bfloat16), rotation)
 
     decoder = random_decoder(config_with(), jnp.bfloat16, 0)
     positions = np.array([0, 4000, 4001, 32_767, 131_071])
