@@ -63,7 +63,7 @@ def test_alone_equals_in_a_batch(start, policy):
 
 
 def test_forks_share_their_prefix_and_do_not_disturb_each_other(engine, salt):
-    options = [{"seed": seed, "temperature": 1.0, **ASK} for seed in range(4)]
+    options = [ASK | {"seed": seed, "temperature": 1.0} for seed in range(4)]
     futures = [engine.submit(session(5), cache_salt=salt, **option) for option in options]
     replies = [future.result() for future in futures]
     assert [reply.usage.cached_tokens > reply.usage.prompt_tokens - 16 for reply in replies] == [0, 1, 1, 1]
