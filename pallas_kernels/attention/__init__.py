@@ -1,7 +1,5 @@
 """Paged attention for decode and prefill at once, over heads of very uneven length."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -62,8 +60,6 @@ def plan_attention(
     )
 
 
-# Under its own jit, the layers of a model share one trace and one lowering of the kernel.
-@partial(jax.jit, static_argnames="backend")
 def paged_attention(
     q: Float[Array, "tokens heads dim"],
     pool: Pool,
@@ -76,6 +72,10 @@ def paged_attention(
     Padding tokens get zeros. Only pages in the table are read.
     Their unwritten rows must be finite: clear a page when it is handed out.
     """
+    return (_on_cpu if backend.platform == "cpu" else _on_accelerator)(q, pool, table, works, backend)
+
+
+def _attention(q: Array, pool: Pool, table: Array, works: tuple[Work, ...], backend: Backend) -> tuple[Array, Array]:
     tokens, heads, dim = q.shape
     kv_heads = works[0].splits.shape[1]
     group = heads // kv_heads
@@ -92,3 +92,9 @@ def paged_attention(
                 from pallas_kernels.attention.xla import attend
         partials.append(collect(*attend(padded, pool, table, work.items, group, tiling, backend), work, tiling))
     return merge(partials)
+
+
+# Under its own jit, the layers of a model share one trace and one lowering of the kernel. Inlining it late lets them
+# share most of the CPU's compilation too, but would keep a GPU from fusing its ends with their neighbours.
+_on_accelerator = jax.jit(_attention, static_argnames="backend")
+_on_cpu = jax.jit(_attention, static_argnames="backend", inline=jax.Inline.XLA_LATE)
