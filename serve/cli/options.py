@@ -26,10 +26,20 @@ def parse_budget(text: str) -> Budget:
         raise argparse.ArgumentTypeError(f"{text!r} is neither a count of rows nor auto") from None
 
 
+def parse_policy(text: str) -> str:
+    if text not in POLICIES and ":" not in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(POLICIES)}, or package.module:Class")
+    return text
+
+
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", required=True, help=MODEL_HELP)
-    add("--policy", help=f"what to evict: {', '.join(POLICIES)}, or package.module:Class (default: %(default)s)")
+    add(
+        "--policy",
+        type=parse_policy,
+        help=f"what to evict: {', '.join(POLICIES)}, or package.module:Class (default: %(default)s)",
+    )
     add("--budget", type=parse_budget, metavar="ROWS", help="history kept per KV head, or auto (default: %(default)s)")
     add("--head", metavar="FOLDER", help="a trained head (default: the model's own)")
     add("--ablate", metavar="PARTS", help="parts of the policy to switch off, separated by commas")

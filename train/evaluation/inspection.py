@@ -52,7 +52,8 @@ def probe_turns(engine: "Engine", session: Rendered) -> Iterator[Holders]:
 def build_page(setup: Setup, chat: Chat, session: Rendered, holders: Iterable[Holders]) -> str:
     def by_page(held: Holders) -> list[float]:
         starts = np.arange(0, len(held), setup.page_size)
-        return np.round(np.add.reduceat(held, starts) / np.diff(starts, append=len(held)), 2).tolist()
+        means = np.round(np.add.reduceat(held, starts) / np.diff(starts, append=len(held)), 2).tolist()
+        return [int(mean) if mean.is_integer() else mean for mean in means]
 
     turns = [
         {"start": start, "end": end, "live": round(float(held.sum()) / setup.heads, 1), "holders": by_page(held)}

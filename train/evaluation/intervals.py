@@ -5,8 +5,6 @@ from numpy.typing import ArrayLike
 
 RESAMPLES = 2000
 PERCENTILES = (2.5, 97.5)
-ENOUGH = 5
-"""With fewer units than this, a bootstrap interval is much too narrow."""
 
 
 def estimate(sums: ArrayLike, counts: ArrayLike = 1) -> tuple[float | None, list[float] | None]:

@@ -7,7 +7,9 @@ from typing import Any
 
 from intentkv_jax.api.settings import Budget, Settings
 from intentkv_jax.utils.files import replacing
-from train.evaluation.intervals import ENOUGH
+
+MIN_SESSIONS = 5
+"""With fewer, a bootstrap interval is much too narrow."""
 
 VERSION = 2
 
@@ -39,18 +41,18 @@ def caveats(rows: Sequence[Row]) -> list[str]:
     full, *others = rows
     sessions, with_arguments, found = full["sessions"], full["argument_sessions"], []
     if sessions == 1:
-        found.append(f"One session is too little to tell, and gives no interval: use at least {ENOUGH}.")
-    elif sessions < ENOUGH:
+        found.append(f"One session is too little to tell, and gives no interval: use at least {MIN_SESSIONS}.")
+    elif sessions < MIN_SESSIONS:
         found.append(
-            f"{sessions} sessions are too little to tell, and intervals are too narrow: use at least {ENOUGH}."
+            f"{sessions} sessions are too little to tell, and intervals are too narrow: use at least {MIN_SESSIONS}."
         )
-    if 0 < with_arguments < min(sessions, ENOUGH):
+    if 0 < with_arguments < min(sessions, MIN_SESSIONS):
         found.append(f"Arguments occur in {with_arguments} of {sessions} sessions, which is too little to tell.")
     for row in others:
         name, evicted = f"{label(row)} at budget {row['budget']}", row["evicted_sessions"]
         if evicted_nothing(row):
             found.append(f"{name}: nothing was evicted, so it is untested. Use a smaller budget or longer sessions.")
-        elif evicted < min(sessions, ENOUGH):
+        elif evicted < min(sessions, MIN_SESSIONS):
             found.append(f"{name}: rows were evicted in {evicted} of {sessions} sessions, which is too little to tell.")
     return found
 

@@ -80,8 +80,8 @@ def run(model, traces, tmp_path):
 def test_figures_equal_those_of_masked_attention(run, model, traces, monkeypatch, capsys):
     maps, prune = {}, KVCacheManager.prune
 
-    def watch(self, request, scores):
-        count = prune(self, request, scores)
+    def watch(self, request, *scored):
+        count = prune(self, request, *scored)
         maps[request.allocation.position] = dense(request.allocation.slots)
         return count
 
