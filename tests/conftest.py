@@ -2,7 +2,6 @@ import os
 from pathlib import Path
 
 import jax
-import jaxtyping
 import pytest
 from hypothesis import settings
 
@@ -17,8 +16,7 @@ settings.load_profile("seeded")
 
 # Every call checks its annotations of arrays. The folders left out take users' input, and check it themselves.
 SHAPED = ["cache", "calibration", "device", "model", "policies", "scheduling"]
-CHECKED = ["pallas_kernels", *(f"intentkv_jax.{name}" for name in SHAPED)]
-jaxtyping.install_import_hook(CHECKED, f"{shapes.__name__}.check")
+shapes.install(["pallas_kernels", *(f"intentkv_jax.{name}" for name in SHAPED)])
 
 pytest_plugins = ["tests.engine.fixtures"]
 

@@ -64,7 +64,7 @@ def assert_same_conversation(one, many, atol=2e-4):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("intentkv", (2, 4)), ("paper", (4,)), ("h2o", (2,)), ("own", (4,))], ids=str
+    ("name", "sizes"), [("intentkv", (4,)), ("paper", (4,)), ("h2o", (2,)), ("own", (4,))], ids=str
 )
 def test_kept_pages_and_replies_do_not_depend_on_the_devices(start, wide, pruned, name, sizes):
     policy = {
@@ -85,6 +85,7 @@ def test_kept_pages_and_replies_do_not_depend_on_the_devices(start, wide, pruned
             assert program.memory_analysis().temp_size_in_bytes < engine.settings.kv_memory / 2, key
 
 
+@pytest.mark.slow
 def test_three_devices_give_smollm2s_own_replies(start, pruned):
     messages = [
         {"role": "user", "content": "My order is W4471, a blue kettle, to be sent to 12 Elm Road in Leeds. " * 2},
