@@ -67,9 +67,8 @@ class PagedContext:
         self.cache = self.cache._replace(pool=pool)
         attended, log2_sums = paged_attention(q, pool, self.cache.table, works, self.backend)
         self.seen = self.watcher.observe(q, log2_sums, self.cache, observed)
-        if self.seen is not None and self.seen is not q:
-            # The watcher has read the pool. If that could follow the next layer's write, XLA would copy the pool.
-            attended, self.seen = jax.lax.optimization_barrier((attended, self.seen))
+        # The watcher must finish within its layer, or XLA may copy the pool for it, or compute the queries twice.
+        attended, self.seen = jax.lax.optimization_barrier((attended, self.seen))
         return attended
 
     def convolve(self, x: Float[Array, "tokens channels"], weight: Array) -> Float[Array, "tokens channels"]:

@@ -15,8 +15,9 @@ from pallas_kernels import Backend
 GPU_OPTIONS = {
     # cuBLAS is as fast at these shapes, and needs no minutes of autotuning.
     "xla_gpu_enable_triton_gemm": False,
-    # That pass counts the donated pool three times, then recomputes values to save memory that is not short.
-    "xla_disable_hlo_passes": "rematerialization",
+    # The first counts the donated pool three times, then recomputes values to save memory that is not short.
+    # The second saves no launches here, and its search for tilings can take many minutes over a deep model.
+    "xla_disable_hlo_passes": "rematerialization,triton-softmax-rewriter",
 }
 
 
