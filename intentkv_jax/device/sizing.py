@@ -95,7 +95,8 @@ def choose_limits(
         # Each row may have a residual and a position beside it. The workspace can only shrink with the pool.
         notes = 2 * stored_bytes((8, limits.page_size), jnp.dtype("float32"), backend) // 8
         cost = stored_bytes(page.shape, page.dtype, backend) + notes
-        trial = build(with_pool(max(free // POOL_STEP_BYTES * POOL_STEP_BYTES // cost, least)))
+        at_most = free - SLACK_BYTES - 4 * limits.max_sequences * limits.own_heads * limits.max_columns  # The table.
+        trial = build(with_pool(max(at_most // POOL_STEP_BYTES * POOL_STEP_BYTES // cost, least)))
         free = max(free - workspace_bytes(trial, backend), 0)
         room, automatic = free // cost, (free // POOL_STEP_BYTES * POOL_STEP_BYTES or free) // cost
 
