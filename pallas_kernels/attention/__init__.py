@@ -72,7 +72,8 @@ def paged_attention(
     Padding tokens get zeros. Only pages in the table are read.
     Their unwritten rows must be finite: clear a page when it is handed out.
     """
-    return (_on_cpu if backend.platform == "cpu" else _on_accelerator)(q, pool, table, works, backend)
+    on_cpu = backend.platform == "cpu" and not backend.interpret  # An interpreter's callbacks must be inlined early.
+    return (_on_cpu if on_cpu else _on_accelerator)(q, pool, table, works, backend)
 
 
 def _attention(q: Array, pool: Pool, table: Array, works: tuple[Work, ...], backend: Backend) -> tuple[Array, Array]:
