@@ -12,7 +12,7 @@ from intentkv_jax.api.errors import SettingsError
 from intentkv_jax.api.settings import Settings
 from intentkv_jax.cache import Limits
 from intentkv_jax.device.executor import Executor
-from intentkv_jax.device.paged_cache import StateLayout, pool_shape
+from intentkv_jax.device.paged_cache import StateLayout, pool_shape, table_entries
 from intentkv_jax.model import Decoder, ModelConfig
 from pallas_kernels import Backend
 
@@ -95,7 +95,7 @@ def choose_limits(
         # Each row may have a residual and a position beside it. The workspace can only shrink with the pool.
         notes = 2 * stored_bytes((8, limits.page_size), jnp.dtype("float32"), backend) // 8
         cost = stored_bytes(page.shape, page.dtype, backend) + notes
-        at_most = free - SLACK_BYTES - 4 * limits.max_sequences * limits.own_heads * limits.max_columns  # The table.
+        at_most = free - SLACK_BYTES - 4 * table_entries(with_pool(free // cost))
         trial = build(with_pool(max(at_most // POOL_STEP_BYTES * POOL_STEP_BYTES // cost, least)))
         free = max(free - workspace_bytes(trial, backend), 0)
         room, automatic = free // cost, (free // POOL_STEP_BYTES * POOL_STEP_BYTES or free) // cost

@@ -29,14 +29,19 @@ POLICIES = {
     "full": Entry("full:Full"),
 }
 LEARNED = tuple(name for name, entry in POLICIES.items() if entry.parts)
+CHOICES = f"{', '.join(POLICIES)}, or package.module:Class"
+
+
+def is_policy_name(name: object) -> bool:
+    return isinstance(name, str) and (name in POLICIES or ":" in name)
 
 
 def check_policy(settings: Settings) -> None:
     name = settings.policy
-    if isinstance(name, str) and ":" in name:
+    if not is_policy_name(name):
+        raise SettingsError(f"policy must be one of {CHOICES}, not {name!r}.")
+    if name not in POLICIES:
         _outside(name)
-    elif not isinstance(name, str) or name not in POLICIES:
-        raise SettingsError(f"policy must be one of {', '.join(POLICIES)}, or package.module:Class, not {name!r}.")
     entry = POLICIES.get(name, Entry(name))
     if settings.head is not None and name not in LEARNED:
         raise SettingsError(f"The policy {name} has no head.")

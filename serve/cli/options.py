@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from decimal import Decimal
 
 from intentkv_jax.api.settings import DTYPES, KERNELS, PAGE_SIZES, Budget, Settings
-from intentkv_jax.policies.registry import POLICIES, check_policy
+from intentkv_jax.policies.registry import CHOICES, check_policy, is_policy_name
 from intentkv_jax.utils.command import MODEL_HELP
 
 
@@ -27,19 +27,15 @@ def parse_budget(text: str) -> Budget:
 
 
 def parse_policy(text: str) -> str:
-    if text not in POLICIES and ":" not in text:
-        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(POLICIES)}, or package.module:Class")
+    if not is_policy_name(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {CHOICES}")
     return text
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--model", required=True, help=MODEL_HELP)
-    add(
-        "--policy",
-        type=parse_policy,
-        help=f"what to evict: {', '.join(POLICIES)}, or package.module:Class (default: %(default)s)",
-    )
+    add("--policy", type=parse_policy, help=f"what to evict: {CHOICES} (default: %(default)s)")
     add("--budget", type=parse_budget, metavar="ROWS", help="history kept per KV head, or auto (default: %(default)s)")
     add("--head", metavar="FOLDER", help="a trained head (default: the model's own)")
     add("--ablate", metavar="PARTS", help="parts of the policy to switch off, separated by commas")
