@@ -132,7 +132,7 @@ def test_dropped_think_blocks_cost_only_what_follows_them(start, qwen3_tokens, t
 def test_replaying_tau_retail_reuses_what_each_prompt_shares_with_the_last(start, qwen3_tokens, data):
     engine = start(qwen3_tokens, budget=512, max_model_len=32768, max_step_tokens=256)
     cached = shared = 0
-    for line in (data / "test" / "tau_retail.jsonl").read_bytes().splitlines()[:2]:
+    for line in (data / "test" / "tau_retail.jsonl").read_bytes().splitlines()[:4]:
         trace, previous = json.loads(line), None
         for messages in prompts_of(trace["messages"])[:-1]:
             tokens = engine.encode(messages, tools=trace["tools"])

@@ -64,7 +64,7 @@ def assert_same_conversation(one, many, atol=2e-4):
 
 
 @pytest.mark.parametrize(
-    ("name", "sizes"), [("intentkv", (4,)), ("paper", (4,)), ("h2o", (2,)), ("own", (4,))], ids=str
+    ("name", "sizes"), [("intentkv", (2, 4)), ("paper", (4,)), ("h2o", (2,)), ("own", (4,))], ids=str
 )
 def test_kept_pages_and_replies_do_not_depend_on_the_devices(start, wide, pruned, name, sizes):
     policy = {

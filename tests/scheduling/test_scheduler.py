@@ -167,7 +167,7 @@ def test_pages_add_up_under_random_admits_forks_prunes_cancels_and_preemptions(s
     state = 64 // page_size * (seed >= 4)
     simulation = Simulation(720 // page_size + 4 * state, page_size, seed, 4, (1, 2, 4)[seed % 3], state)
     rng, simulation.sorts = simulation.rng, seed % 2 == 1 or seed == 4
-    for _ in range(800):
+    for _ in range(2000):
         if len(simulation.live) < 6 and rng.random() < 0.2:
             parents = [*simulation.finished[-8:], *simulation.live]
             history = rng.choice(parents).tokens if parents and rng.random() < 0.8 else SYSTEM[: 22 * rng.integers(2)]
